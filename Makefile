@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
+# Where .ci/run puts Node 22 on a machine that has an older one.
+export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
+
+.PHONY: run test test-node lint
+
+run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
+	@$(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
+
+test: .venv/test-ready $(PEERS) ## Every test that needs no Node
+	$(BIN)/pytest -m "not node" $(ARGS)
+
+test-node: .venv/test-ready $(PEERS) tests/node/node_modules ## Conformance and TypeScript peers; needs Node 22
+	$(BIN)/pytest -m node $(ARGS)
+
+lint: .venv/test-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) install -c constraints.txt -e .
+	@touch $@
+
+.venv/test-ready: .venv/ready
+	$(PIP) install -c constraints.txt -e ".[test]"
+	@touch $@
+
+# Each old SDK needs an environment of its own.
+.peers/mcp-%/ready: tests/interop/requirements/mcp-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install -r $<
+	@touch $@
+
+tests/node/node_modules: tests/node/package.json
+	npm install --prefix tests/node --no-package-lock --no-audit --no-fund
+	@touch $@

@@ -1,0 +1,100 @@
+"""Real processes for tests: started on loopback, and ended by id."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMAND = str(Path(sys.executable).with_name("mcp-sse-bridge"))
+NODE_MODULES = ROOT / "tests/node/node_modules"
+
+_given_ports = set()
+
+
+def free_port():
+    """A port below the ephemeral range, so that no outgoing socket takes it while its server restarts."""
+    for offset in range(12000):
+        port = 20000 + (os.getpid() * 97 + offset) % 12000
+        if port not in _given_ports:
+            _given_ports.add(port)
+            with socket.socket() as probe:
+                try:
+                    probe.bind(("127.0.0.1", port))
+                except OSError:
+                    continue
+                return port
+    raise RuntimeError("no free port")
+
+
+def unavailable(reason):
+    """Skip the test, except in CI, where nothing may be skipped."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(name):
+    path = shutil.which(name, path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
+    return path or unavailable(f"{name} is not installed")
+
+
+def peer_python(version):
+    """The interpreter that has `mcp==version`."""
+    path = ROOT / f".peers/mcp-{version}/bin/python"
+    return str(path) if path.exists() else unavailable(f"no environment for mcp {version}: run `make test`")
+
+
+class Process:
+    """A child whose output goes to a file. With `port`, `start` returns once it listens there."""
+
+    def __init__(self, args, log, port=None, env=None, cwd=None):
+        self.args = [str(arg) for arg in args]
+        self.log, self.port, self.cwd = Path(log), port, cwd
+        self.env = {**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})}
+        self.base = f"http://127.0.0.1:{port}"
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.popen = subprocess.Popen(
+                self.args,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self.env,
+                cwd=self.cwd,
+                start_new_session=True,
+            )
+        self.pid = self.popen.pid
+        deadline = time.monotonic() + 60
+        while self.port and not self._listens():
+            if self.popen.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"{self.args} did not start:\n{self.output}")
+            time.sleep(0.02)
+        return self
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def stop(self, timeout=40):
+        """SIGTERM, then the exit status."""
+        self.popen.terminate()
+        return self.popen.wait(timeout)
+
+    def kill(self):
+        if self.popen.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)
+        self.popen.wait()
