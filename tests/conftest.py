@@ -1,6 +1,12 @@
+import aiohttp
 import pytest
+from aiohttp import web
 
+from bridge import Settings, create_app
+from bridge.app import SITES
+from tests.support.client import Client
 from tests.support.processes import COMMAND, Process, free_port
+from tests.support.scripted import Scripted
 
 
 @pytest.fixture
@@ -33,3 +39,62 @@ def bridge(spawn):
     yield bridge
     for process in started:
         assert "Traceback" not in process.output
+
+
+@pytest.fixture
+async def http():
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
+        yield session
+
+
+@pytest.fixture
+async def old():
+    server = await Scripted().start()
+    yield server
+    await server.stop()
+
+
+class Embedded:
+    """The bridge inside the test's process: quick to start, and open to inspection."""
+
+    def __init__(self, http, settings):
+        self.http, self.settings = http, settings
+        self.app = create_app(settings)
+        self.site = self.app[SITES][0]
+        self.upstream = self.site.upstream
+        self.runner = web.AppRunner(self.app, shutdown_timeout=0.1)
+        self.base = f"http://127.0.0.1:{settings.port}"
+        self.url = self.base + "/mcp"
+
+    def client(self, headers=None, query=""):
+        return Client(self.http, self.url + query, headers)
+
+    async def session(self, headers=None, **options):
+        return await self.client(headers).initialize(**options)
+
+
+@pytest.fixture
+async def embed(old, http, caplog):
+    """embed(**settings) puts the bridge in front of `old`. Afterwards, it must have let go of everything."""
+    started = []
+
+    async def embed(**settings):
+        embedded = Embedded(http, Settings(**{"url": old.url, "port": free_port(), "drain_timeout": 0, **settings}))
+        await embedded.runner.setup()
+        await web.TCPSite(embedded.runner, "127.0.0.1", embedded.settings.port, backlog=2048).start()
+        started.append(embedded)
+        return embedded
+
+    yield embed
+    for embedded in started:
+        await embedded.runner.cleanup()
+        assert (embedded.upstream.budget.used, embedded.upstream.connections.size) == (0, 0)
+    records = caplog.get_records("call") + caplog.get_records("teardown")
+    assert not [record.getMessage() for record in records if record.name in ("bridge.server", "asyncio")]
+
+
+@pytest.fixture
+async def client(embed):
+    """A session through a bridge with default settings."""
+    return await (await embed()).session()

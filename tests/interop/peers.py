@@ -32,9 +32,7 @@ def start_server(spawn, name):
     if name == "everything":
         script = NODE_MODULES / "@modelcontextprotocol/server-everything/dist/index.js"
         preload = (HERE / "loopback.mjs").as_uri()
-        server = spawn(
-            program("node"), "--import", preload, script, "sse", port=port, env={"PORT": str(port)}
-        )
+        server = spawn(program("node"), "--import", preload, script, "sse", port=port, env={"PORT": str(port)})
     else:
         server = spawn(peer_python(name), HERE / "sse_server.py", port, port=port)
     server.url = server.base + "/sse"

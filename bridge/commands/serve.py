@@ -1,0 +1,102 @@
+"""Runs the bridge until it is told to stop."""
+
+import asyncio
+import errno
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from aiohttp import web
+from yarl import URL
+
+from bridge import logs
+from bridge.app import SITES, create_app, drain
+from bridge.errors import UsageError
+from bridge.logs import log
+from bridge.settings import Settings
+
+T = TypeVar("T")
+
+_SPARE_FILES = 1024  # for clients and POSTs
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        return asyncio.run(work)
+    import uvloop
+
+    return uvloop.run(work)
+
+
+async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None) -> None:
+    logs.configure(settings.log_level, settings.log_format)
+    app = create_app(settings)
+    _raise_file_limit(settings.max_connections)
+    signals = _catch_signals()
+    runner = web.AppRunner(app, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        _announce(app, settings, await _listen(runner, settings), epilogue)
+        await signals.get()
+        log.info("draining", timeout=settings.drain_timeout)
+        # The port stays open meanwhile, because answers to the server's requests must still get in.
+        waits = [asyncio.create_task(drain(app)), asyncio.create_task(signals.get())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+        await asyncio.wait(waits)
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, settings: Settings) -> str:
+    try:
+        await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
+        raise UsageError(
+            f"cannot listen on {settings.host}:{settings.port}: {cause}. Choose another with {flag}."
+        ) from None
+    host = "127.0.0.1" if settings.host in ("0.0.0.0", "") else "::1" if settings.host == "::" else settings.host
+    return str(URL.build(scheme="http", host=host, port=runner.addresses[0][1]))
+
+
+def _announce(app: web.Application, settings: Settings, base: str, epilogue: Callable[[str], str] | None) -> None:
+    served = {site: f"{base}{site.prefix}/mcp" for site in app[SITES]}
+    if settings.log_format == "json":
+        for site, url in served.items():
+            log.info("listening", host=settings.host, url=url, upstream=site.upstream.shown)
+        return
+    entries = {site.upstream.name or "bridge": {"type": "http", "url": url} for site, url in served.items()}
+    lines = [f"Listening on {url}\n    upstream {site.upstream.shown}" for site, url in served.items()]
+    lines += ["Client entry:", "    " + json.dumps({"mcpServers": entries})]
+    print("\n".join(lines + ([epilogue(base)] if epilogue else [])), flush=True)
+
+
+def _catch_signals() -> asyncio.Queue[None]:
+    loop, caught = asyncio.get_running_loop(), asyncio.Queue[None]()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(caught.put_nowait, None))
+    return caught
+
+
+def _raise_file_limit(max_connections: int) -> None:
+    if sys.platform == "win32":
+        return
+    import resource
+
+    needed = max_connections + _SPARE_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS calls its hard limit infinite, and then refuses that.
+    for wanted in (hard, needed, 10240):
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                soft = wanted
+    if 0 <= soft < needed:
+        log.warning("the open-file limit cannot cover --max-connections: raise `ulimit -n`", limit=soft, needed=needed)

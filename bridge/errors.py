@@ -1,0 +1,62 @@
+"""Every way in which a request can fail, with its HTTP status and JSON-RPC code."""
+
+# A reason is public: it is the error's `data.reason`. The bridge's own codes lie outside -32768..-32000.
+REASONS: dict[str, tuple[int, int]] = {
+    # The client's fault.
+    "parse_error": (400, -32700),
+    "invalid_request": (400, -32600),
+    "method_not_found": (404, -32601),
+    "invalid_params": (400, -32602),
+    "session_required": (400, -31000),
+    "session_unknown": (404, -31001),
+    "http_method_not_allowed": (405, -31002),
+    "request_too_large": (413, -31003),
+    "origin_refused": (403, -31004),
+    "host_refused": (403, -31005),
+    "unauthorized": (401, -31006),
+    "forbidden": (403, -31007),
+    "cancelled": (200, -31008),
+    "input_timeout": (200, -31009),
+    "client_unavailable": (200, -31010),
+    # The upstream's fault.
+    "upstream_unreachable": (502, -31020),
+    "upstream_untrusted": (502, -31021),
+    "upstream_not_sse": (502, -31022),
+    "upstream_no_endpoint": (504, -31023),
+    "upstream_refused": (502, -31024),
+    "upstream_unauthorized": (502, -31025),
+    "upstream_lost": (502, -31026),
+    "upstream_timeout": (504, -31027),
+    "reply_too_large": (502, -31028),
+    "reply_malformed": (502, -31029),
+    # The bridge cannot, for now.
+    "at_capacity": (503, -31040),
+    "buffer_full": (503, -31041),
+    "shutting_down": (503, -31042),
+    "session_closed": (502, -31043),
+    "result_gone": (502, -31044),
+}
+
+
+class Failure(Exception):
+    """Ends one request. The text says what happened and what to try, and holds no secret."""
+
+    def __init__(self, reason: str, text: str, **data: object) -> None:
+        super().__init__(text)
+        self.reason = reason
+        self.status, self.code = REASONS[reason]
+        self.data = data
+        self.request_id: bytes | None = None
+        self.challenge: str | None = None  # WWW-Authenticate
+        self.unsent = False  # the upstream provably did not accept the request
+
+    @property
+    def about_credentials(self) -> bool:
+        return self.reason in ("unauthorized", "forbidden", "upstream_unauthorized")
+
+    def as_error(self) -> dict[str, object]:
+        return {"code": self.code, "message": str(self), "data": {"reason": self.reason, **self.data}}
+
+
+class UsageError(Exception):
+    """A setting or a file that the command cannot work with."""

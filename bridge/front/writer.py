@@ -1,0 +1,201 @@
+"""The one writer: turns a stream into a JSON body or an event stream, whichever front it belongs to."""
+
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp_sse import EventSourceResponse
+
+from bridge.errors import Failure
+from bridge.sessions.streams import Stream
+from bridge.wire import message as jsonrpc
+from bridge.wire import sse
+
+WRITE_TIMEOUT = 60.0  # for a client that takes nothing at all
+_SLICE = 1 << 18
+
+
+def _form(request: web.Request, reply: str) -> str:
+    """Serves an Accept header that is missing, a wildcard, or names one type."""
+    accept = request.headers.get("Accept", "")
+    takes_json, takes_events = "application/json" in accept, "text/event-stream" in accept
+    if takes_json != takes_events and "*/*" not in accept and reply != "json":
+        return "json" if takes_json else "sse"
+    return reply
+
+
+def choose_form(request: web.Request, stream: Stream, reply: str) -> None:
+    form = _form(request, reply)
+    stream.streamable, stream.eager = form != "json", form == "sse"
+    stream.reader = request
+
+
+def immediate(
+    request: web.Request, body: bytes, batch: bool, reply: str, headers: dict[str, str] | None = None
+) -> web.Response:
+    """A response that the bridge has at hand."""
+    body = b"[%b]" % body if batch else body
+    if _form(request, reply) == "sse":
+        framed = sse.head(b"") + sse.one_line(body) + b"\n\n"
+        return web.Response(body=framed, headers=headers, content_type="text/event-stream")
+    return web.Response(body=body, headers=headers, content_type="application/json")
+
+
+def failed(failure: Failure, request_id: bytes | None = None, status: int | None = None) -> web.Response:
+    body = jsonrpc.error(request_id or failure.request_id, failure)
+    status = status or failure.status
+    return web.Response(body=body, status=status, headers=_headers(failure, status), content_type="application/json")
+
+
+def lenient(failure: Failure) -> int:
+    """The status inside a session, where an HTTP error crashes the Python 1.x client."""
+    return failure.status if failure.status in (401, 403) else 200
+
+
+async def reply(
+    request: web.Request,
+    stream: Stream,
+    *,
+    batch: bool = False,
+    ids: bool = False,
+    prime: bool = False,
+    strict: bool = False,
+) -> web.StreamResponse:
+    """Answer a POST. With `strict`, a failure has its own HTTP status."""
+    upstream = stream.buffer.upstream
+    try:
+        if stream.owed and not stream.live:
+            timer = upstream.loop.call_later(upstream.settings.keepalive, stream.go_live) if stream.streamable else None
+            try:
+                while stream.owed and not stream.live and not stream.ending:
+                    await stream.changed()
+            finally:
+                if timer:
+                    timer.cancel()
+        failure = None if stream.live or not stream.queue else stream.queue[0].failure
+        status = 200 if failure is None else failure.status if strict else lenient(failure)
+        if batch and not all(event.failure for event in stream.queue):
+            status = 200
+        if stream.live or (stream.eager and status == 200):
+            return await events(request, stream, ids=ids, prime=prime)
+        data = [stream.take().data for _ in range(len(stream.queue))]
+        body = b"[%b]" % b",".join(data) if batch else data[0]
+        del data
+        response = await _json(request, stream, body, status)
+        if failure:
+            response.headers.update(_headers(failure, status))
+        return response
+    finally:
+        _release(request, stream)
+
+
+async def events(
+    request: web.Request, stream: Stream, *, ids: bool = False, prime: bool = False, opening: bytes = b""
+) -> web.StreamResponse:
+    """Write a stream as events until it finishes, is cut, or goes on in another response."""
+    upstream = stream.buffer.upstream
+    response = EventSourceResponse(allow_all_methods=True, send_timeout=WRITE_TIMEOUT)
+    stream.reader = request
+    try:
+        await response.prepare(request)
+        response.stop_streaming()  # its own pings could land inside an event that is written in pieces
+        if prime:
+            stream.resumable = True
+            opening = sse.priming(stream.buffer.event_id(stream, None))
+        parts = [opening] if opening or stream.queue else [sse.KEEPALIVE]
+        while stream.reader is request:
+            parts += _frames(stream, ids)
+            if stream.finished:
+                await _write(request, response, stream, parts, last=True)
+                break
+            if parts:
+                await _write(request, response, stream, parts)
+            elif not await _changes_within(stream, upstream.settings.keepalive):
+                await _write(request, response, stream, [sse.KEEPALIVE])
+            parts = []
+    except ConnectionError:
+        pass
+    finally:
+        _release(request, stream)
+    return response
+
+
+def _release(request: web.Request, stream: Stream) -> None:
+    if stream.reader is request:
+        stream.buffer.detach(stream)
+
+
+def _frames(stream: Stream, ids: bool) -> list[bytes]:
+    parts: list[bytes] = []
+    size = 0
+    while stream.queue and size < _SLICE:
+        stream.resumable = ids
+        event = stream.take()
+        parts += (
+            sse.head(stream.buffer.event_id(stream, event) if ids else b""),
+            sse.one_line(event.data),
+            b"\n\n",
+        )
+        size += event.size
+    return parts
+
+
+async def _changes_within(stream: Stream, seconds: float) -> bool:
+    loop, changed = stream.buffer.upstream.loop, stream.changed()
+    timer = loop.call_later(seconds, lambda: None if changed.done() else changed.set_result(False))
+    try:
+        return await changed
+    finally:
+        timer.cancel()
+
+
+async def _json(request: web.Request, stream: Stream, body: bytes, status: int) -> web.StreamResponse:
+    if len(body) <= _SLICE or status != 200:
+        return web.Response(body=body, status=status, content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})
+    try:
+        await response.prepare(request)
+        await _write(request, response, stream, [body], last=True)
+    except ConnectionError:
+        pass
+    return response
+
+
+async def _write(
+    request: web.Request,
+    response: web.StreamResponse,
+    stream: Stream,
+    parts: Sequence[bytes],
+    *,
+    last: bool = False,
+) -> None:
+    """Large parts go in slices, so that they are never copied and a stalled client is noticed."""
+    size, budget, loop = sum(map(len, parts)), stream.buffer.upstream.budget, stream.buffer.upstream.loop
+    small = size <= 2 * _SLICE
+    pieces = (
+        [b"".join(parts)]
+        if small
+        else [memoryview(p)[at : at + _SLICE] for p in parts for at in range(0, len(p), _SLICE)]
+    )
+    budget.charge(size)
+    try:
+        for piece in pieces:
+            timer = loop.call_later(WRITE_TIMEOUT, _abort, request)
+            try:
+                await (response.write_eof(bytes(piece)) if last and small else response.write(piece))
+            finally:
+                timer.cancel()
+    finally:
+        budget.release(size)
+
+
+def _abort(request: web.Request) -> None:
+    if request.transport:
+        request.transport.abort()
+
+
+def _headers(failure: Failure, status: int) -> dict[str, str]:
+    if status == 503:
+        return {"Retry-After": "1"}
+    if status == 405:
+        return {"Allow": "POST"}
+    return {"WWW-Authenticate": failure.challenge} if failure.challenge else {}

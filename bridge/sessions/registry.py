@@ -1,0 +1,42 @@
+"""The sessions of one upstream."""
+
+import secrets
+
+from bridge.errors import Failure
+from bridge.limits import Roster
+from bridge.sessions.session import Session
+from bridge.upstream.credentials import Caller
+from bridge.upstream.server import Upstream
+
+
+class Registry:
+    def __init__(self, upstream: Upstream, roster: Roster) -> None:
+        self.upstream = upstream
+        self.sessions: dict[str, Session] = {}
+        self._roster = roster
+
+    def create(self, caller: Caller) -> Session:
+        session = Session(self, secrets.token_urlsafe(24), caller)
+        if not self._roster.admit(session):
+            text = f"all {self._roster.limit} sessions (--max-sessions) have calls in flight. Try again shortly."
+            session.close(Failure("at_capacity", text))
+            raise Failure("at_capacity", text)
+        self.sessions[session.id] = session
+        return session
+
+    def used(self, session: Session) -> None:
+        self._roster.touch(session)
+
+    def changed(self, session: Session) -> None:
+        pass
+
+    def end(self, session: Session, why: str, failure: Failure | None = None) -> None:
+        if self.sessions.pop(session.id, None):
+            self._roster.remove(session)
+            session.close(failure or Failure("session_closed", f"the session has ended: {why}"))
+            if session.revision:
+                session.log("session closed", why=why)
+
+    def close(self, failure: Failure) -> None:
+        for session in list(self.sessions.values()):
+            self.end(session, "shutdown", failure)

@@ -1,0 +1,241 @@
+"""What an Mcp-Session-Id names: a channel and the client's streams."""
+
+import asyncio
+import hashlib
+import time
+from typing import Protocol
+
+from bridge.errors import Failure
+from bridge.logs import log
+from bridge.sessions.outbox import Outbox
+from bridge.sessions.streams import Event, Kind, Stream
+from bridge.upstream.call import Call, Question
+from bridge.upstream.channel import Channel
+from bridge.upstream.credentials import Caller, Credentials
+from bridge.upstream.server import Upstream
+from bridge.wire import message as jsonrpc
+from bridge.wire import rawjson, revisions
+from bridge.wire.event_id import EventId
+from bridge.wire.message import Message
+
+HELD_REQUEST_TIME = 5.0
+
+
+def key_of(session_id: str) -> str:
+    """Stands for a session wherever the id itself, which is a secret, must not."""
+    return hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:40]
+
+
+class Home(Protocol):
+    upstream: Upstream
+
+    def used(self, session: "Session") -> None: ...
+
+    def changed(self, session: "Session") -> None: ...
+
+    def end(self, session: "Session", why: str) -> None: ...
+
+
+class SessionCall(Call):
+    def __init__(self, message: Message, credentials: Credentials, session: "Session", stream: Stream) -> None:
+        super().__init__(message, credentials)
+        self.session = session
+        self.stream = stream
+
+    def accepted(self) -> None:
+        self.stream.accepted()
+
+    def progressed(self, notification: bytes) -> None:
+        if self.stream.streamable:
+            self.stream.push(Event(Kind.NOTIFICATION, notification))
+        elif gets := self.session.outbox.gets:
+            gets[-1].push(Event(Kind.NOTIFICATION, notification))
+
+    def ended(self, outcome: Message | Failure) -> None:
+        self.stream.respond(self.message.id, outcome)
+        self.session.call_ended(self)
+
+
+class Session:
+    channel: Channel
+    revision = ""  # empty until `initialize`
+    client_name = ""
+    transport = "streamable-http"
+
+    def __init__(self, home: Home, session_id: str, caller: Caller, epoch: int = 1) -> None:
+        self.home = home
+        self.upstream = home.upstream
+        self.id = session_id
+        self.key = key_of(session_id)
+        self.holder = caller.holder
+        self.created_at = self.last_used = time.time()
+        self.outbox = Outbox(self.upstream, epoch)
+        self.calls: dict[SessionCall, None] = {}
+        self._asked: dict[int, Event] = {}
+        self._timer = self.upstream.loop.call_later(self._check_interval, self._check_idle)
+
+    @property
+    def name(self) -> str:
+        """For logs and listings."""
+        return self.key[:8]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.calls or self._asked) or (hasattr(self, "channel") and not self.revision)
+
+    @property
+    def listening(self) -> bool:
+        return bool(self.outbox.gets)
+
+    # From the client.
+
+    async def initialize(self, message: Message, credentials: Credentials) -> bytes:
+        hello = bytes(message.fields.get("params", b"{}"))
+        self.channel = Channel(self.upstream, self, hello, credentials, self.holder)
+        await self.channel.link.ready(credentials)
+        assert self.channel.link.greeting is not None
+        return self._greet(message, self.channel.link.greeting.members)
+
+    def _greet(self, message: Message, result: dict[str, object] | rawjson.Members) -> bytes:
+        asked = rawjson.text(message.params.get("protocolVersion"))
+        self.revision = asked if asked in revisions.HANDSHAKE_REVISIONS else revisions.NEWEST_HANDSHAKE
+        self.client_name = rawjson.text(rawjson.members_or_none(message.params.get("clientInfo")).get("name"))[:100]
+        self.log("session opened", client=self.client_name, revision=self.revision, transport=self.transport)
+        return jsonrpc.result(message.id, {**result, "protocolVersion": self.revision})
+
+    def request(self, message: Message, credentials: Credentials, stream: Stream) -> None:
+        self._touch()
+        limit = self.upstream.settings.max_calls
+        if len(self.calls) >= limit:
+            text = f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
+            stream.respond(message.id, Failure("at_capacity", text))
+            return
+        call = SessionCall(message, credentials, self, stream)
+        self.calls[call] = None
+        self._start(call)
+
+    def _start(self, call: SessionCall) -> None:
+        self.channel.start(call)
+
+    async def tell(self, message: Message, credentials: Credentials) -> None:
+        """Pass on a notification or a response."""
+        self.last_used = time.time()
+        if not message.method:
+            await self._answer(message, credentials)
+        elif message.method == "notifications/cancelled":
+            self._cancel(message)
+        elif message.method != "notifications/initialized":  # the channel has sent its own
+            await self._notify(message, credentials)
+
+    async def _notify(self, message: Message, credentials: Credentials) -> None:
+        await self.channel.notify(message, credentials)
+
+    async def _answer(self, message: Message, credentials: Credentials) -> None:
+        question = self.channel.questions.get(jsonrpc.our_id(message.id))
+        if question:
+            self._asked.pop(question.id, None)
+            if failure := await asyncio.shield(self.channel.answer(question, message, credentials)):
+                raise failure
+
+    def _cancel(self, message: Message) -> None:
+        request_id = message.params.get("requestId", b"")
+        # Of several calls with one id, the oldest is the likeliest to have been given up.
+        for call in self.calls:
+            if jsonrpc.same_id(call.message.id, request_id):
+                # The stream must end with a response: clients resume one that merely closes, for ever.
+                self._abort(call, Failure("cancelled", "the client cancelled the request"), message)
+                return
+
+    def _abort(self, call: SessionCall, failure: Failure, original: Message | None = None) -> None:
+        self.channel.cancel(call, failure, original)
+
+    def listen(self, last: EventId | None) -> Stream:
+        self.last_used = time.time()
+        stream = self.outbox.listen(last)
+        if self.revision:
+            self.channel.link.keep()
+        return stream
+
+    # From the channel.
+
+    def call_ended(self, call: SessionCall) -> None:
+        del self.calls[call]
+        self.last_used = time.time()
+        if call.method in revisions.SETTERS:
+            self.home.changed(self)
+
+    def notified(self, message: Message) -> None:
+        if message.method == "notifications/message":
+            self._route().push(Event(Kind.LOG, message.encode()))
+        else:
+            self.outbox.standalone().push(Event(Kind.NOTIFICATION, message.encode()))
+
+    def questioned(self, question: Question) -> None:
+        self._asked[question.id] = event = Event(Kind.REQUEST, question.message.encode(id=question.id))
+        self._route().push(event)
+        self.upstream.loop.call_later(HELD_REQUEST_TIME, self._check_delivery, question.id)
+
+    def withdrawn(self, question: Question, cancellation: Message) -> None:
+        event = self._asked.pop(question.id, None)
+        if event is None or self.outbox.closed:
+            return
+        stream = event.stream
+        if event in stream.queue:
+            stream.drop(event)
+            return
+        still_open = not stream.closed and (stream.owed > 0 or stream.unanswered is None)
+        notice = Event(Kind.NOTIFICATION, cancellation.encode_params(requestId=question.id))
+        (stream if still_open else self.outbox.standalone()).push(notice)
+
+    def _route(self) -> Stream:
+        return self.outbox.for_unattributed([call.stream for call in self.calls])
+
+    def _check_delivery(self, question_id: int) -> None:
+        event, question = self._asked.get(question_id), self.channel.questions.get(question_id)
+        if event and question and not event.sequence and not event.stream.reader:
+            del self._asked[question_id]
+            if event in event.stream.queue:
+                event.stream.drop(event)
+            text = "the client has no stream open that could carry this request"
+            self.channel.refuse(question, Failure("client_unavailable", text))
+
+    # Its life.
+
+    def log(self, event: str, **fields: object) -> None:
+        log.info(event, upstream=self.upstream.label, session=self.name, **fields)
+
+    def _touch(self) -> None:
+        self.last_used = time.time()
+        self.home.used(self)
+
+    @property
+    def _check_interval(self) -> float:
+        return min(self.upstream.settings.idle_timeout, self.upstream.settings.session_ttl) / 4
+
+    def _check_idle(self) -> None:
+        if self.busy or self.listening:
+            self.last_used = time.time()
+        quiet, settings = time.time() - self.last_used, self.upstream.settings
+        if quiet >= settings.session_ttl:
+            self.home.end(self, "expired")
+            return
+        if quiet >= settings.idle_timeout and self.revision:
+            self._rest()
+        self._timer = self.upstream.loop.call_later(self._check_interval, self._check_idle)
+
+    def _rest(self) -> None:
+        if self.channel.link.connection:
+            self.log("session idle")
+            self.channel.link.disconnect()
+
+    def evict(self) -> None:
+        self.home.end(self, "evicted at --max-sessions")
+
+    def close(self, failure: Failure) -> None:
+        self._timer.cancel()
+        self._leave_channel(failure)
+        self.outbox.close()
+
+    def _leave_channel(self, failure: Failure) -> None:
+        if hasattr(self, "channel"):
+            self.channel.close(failure)

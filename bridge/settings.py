@@ -1,0 +1,122 @@
+"""Every setting, once: a field here is a flag, a key in the file and an environment variable."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+from yarl import URL
+
+from bridge.errors import UsageError
+
+T = TypeVar("T")
+
+_UNITS = {
+    "": 1,
+    "b": 1,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "kib": 1 << 10,
+    "mib": 1 << 20,
+    "gib": 1 << 30,
+}
+_HEADER_NAME = r"[\w!#$%&'*+.^`|~-]+"
+
+
+def _setting(default: T, group: str, text: str, *, own: bool = False, size: bool = False) -> T:
+    """With `own`, an upstream's table may set it."""
+    return field(default=default, metadata={"group": group, "help": text, "own": own, "size": size})
+
+
+_NONE: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Settings:
+    url: str | None = _setting(None, "Upstream", "The old server's SSE URL.", own=True)
+
+    host: str = _setting("127.0.0.1", "Listen", "Address to listen on.")
+    port: int = _setting(3000, "Listen", "Port to listen on; 0 takes a free one.")
+    log_level: Literal["debug", "info", "warning", "error"] = _setting(
+        "info", "Listen", "At debug, payloads are logged too."
+    )
+    log_format: Literal["text", "json"] = _setting("text", "Listen", "Form of the log on standard error.")
+    drain_timeout: float = _setting(25, "Listen", "How long calls may take to finish at shutdown.")
+
+    allow_origin: tuple[str, ...] = _setting(_NONE, "Guard", "A web origin that may use the bridge, beside loopback.")
+    allow_host: tuple[str, ...] = _setting(_NONE, "Guard", "A Host that a loopback listener answers to.")
+
+    upstream_header: tuple[str, ...] = _setting(_NONE, "Upstream", "'Name: value', sent with every request.", own=True)
+    messages_url: str | None = _setting(
+        None, "Upstream", "Origin and path for POSTs, in place of the server's.", own=True
+    )
+    forward_cancel: bool = _setting(True, "Upstream", "Tell the server of cancelled calls.", own=True)
+
+    reply: Literal["auto", "json", "sse"] = _setting(
+        "auto", "Modes", "Form of a POST's reply; auto streams when there is need.", own=True
+    )
+
+    max_message: int = _setting(64 << 20, "Limits", "Largest message, either way.", size=True)
+    max_buffered: int = _setting(1 << 30, "Limits", "Bytes held in all.", size=True)
+    max_connections: int = _setting(10_000, "Limits", "Streams open to upstreams.")
+    max_sessions: int = _setting(100_000, "Limits", "Sessions, with or without a connection.")
+    max_calls: int = _setting(1000, "Limits", "Calls in flight for one session or caller.")
+
+    connect_timeout: float = _setting(
+        10, "Time", "Wait for a stream, for its handshake, and for a restarting server.", own=True
+    )
+    request_timeout: float = _setting(600, "Time", "Wait for a result; progress restarts it.", own=True)
+    input_timeout: float = _setting(600, "Time", "Wait for a client's answer to a server's request.", own=True)
+    idle_timeout: float = _setting(1800, "Time", "An unused connection closes; its session stays.", own=True)
+    session_ttl: float = _setting(86400, "Time", "An unused session ends.", own=True)
+    keepalive: float = _setting(15, "Time", "Longest silence on a client's stream.", own=True)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            check(setting.name, getattr(self, setting.name))
+
+
+def check(name: str, content: Any) -> None:
+    """Raises UsageError. Its text never repeats a value, which may be a secret."""
+    if problem := _problem(name, content):
+        raise UsageError(f"{name} {problem}")
+
+
+def _problem(name: str, content: Any) -> str | None:
+    if content is None or isinstance(content, bool):
+        return None
+    if name == "port":
+        return None if 0 <= content <= 65535 else "must be between 0 and 65535"
+    if isinstance(content, int | float):
+        least = 0 if name == "drain_timeout" else 0.001
+        return None if least <= content < 1e15 else "must be a positive number"
+    if name.endswith("url") and not _is_web_url(content):
+        return "must be an http:// or https:// URL, such as http://localhost:8000/sse"
+    if name == "upstream_header" and not all(
+        re.fullmatch(rf"\s*{_HEADER_NAME}\s*:[^\0-\10\n-\37]*\s*", line, re.ASCII) for line in content
+    ):
+        return "must look like 'Name: value'"
+    return None
+
+
+def _is_web_url(text: str) -> bool:
+    try:
+        url = URL(text)
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host)
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _UNITS:
+        raise ValueError("expected a number of bytes, or a size such as 64MiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,81 @@
+"""A request in flight in either direction."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from msgspec import Raw
+
+from bridge.errors import Failure
+from bridge.upstream.connection import Connection
+from bridge.upstream.credentials import Credentials
+from bridge.upstream.ids import fresh_id
+from bridge.wire.message import Message
+
+if TYPE_CHECKING:
+    from bridge.upstream.channel import Channel
+
+
+class Call:
+    """A client's request. Each front subclasses it to say where the call's messages go."""
+
+    channel: "Channel"
+    timer: asyncio.TimerHandle
+    started = deadline = 0.0
+    id = 0  # upstream; also its progress token there
+    connection: Connection | None = None  # where it was last sent
+    posting: asyncio.Task[None] | None = None
+    resent = False
+    asked = False  # the server asked the client something meanwhile
+    done = False
+
+    def __init__(self, message: Message, credentials: Credentials) -> None:
+        self.message = message
+        self.method = message.method
+        self.credentials = credentials
+        self.token = progress_token(message)
+
+    def encode(self) -> bytes:
+        message = self.message
+        if not self.token:
+            return message.encode(id=self.id)
+        return message.encode(
+            id=self.id, params={**message.params, "_meta": {**message.meta, "progressToken": self.id}}
+        )
+
+    def accepted(self) -> None:
+        """The upstream has taken the request."""
+
+    def progressed(self, notification: bytes) -> None:
+        pass
+
+    def ended(self, outcome: Message | Failure) -> None:
+        """Happens exactly once."""
+        raise NotImplementedError
+
+
+class AwaitedCall(Call):
+    """A call whose outcome the bridge itself waits for."""
+
+    def __init__(self, message: Message, credentials: Credentials) -> None:
+        super().__init__(message, credentials)
+        self.outcome: asyncio.Future[Message | Failure] = asyncio.get_running_loop().create_future()
+
+    def ended(self, outcome: Message | Failure) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+
+class Question:
+    """A server's request. Its fresh id means that an answer can never reach a later connection."""
+
+    timer: asyncio.TimerHandle
+
+    def __init__(self, connection: Connection, message: Message) -> None:
+        self.id = fresh_id()
+        self.connection = connection
+        self.message = message
+
+
+def progress_token(message: Message) -> Raw | None:
+    token = message.meta.get("progressToken")
+    return token.copy() if token and bytes(token) != b"null" else None

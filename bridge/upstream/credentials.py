@@ -1,0 +1,41 @@
+"""Who a request comes from, and what of it goes upstream."""
+
+from dataclasses import dataclass, field
+
+Headers = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Credentials:
+    """What a client sent that the upstream gets to see."""
+
+    headers: Headers = ()
+    query: str = ""
+    trace: Headers = field(default=(), compare=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.headers or self.query)
+
+
+NO_CREDENTIALS = Credentials()
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Caller:
+    credentials: Credentials = NO_CREDENTIALS
+    binding: tuple[str, ...] = ()  # the bridge token and the --caller-header values, if there is any
+    address: str = ""
+    local: bool = False
+
+    @property
+    def identity(self) -> tuple[Credentials, tuple[str, ...]]:
+        return self.credentials, self.binding
+
+    @property
+    def anonymous(self) -> bool:
+        return not (self.credentials or self.binding)
+
+    @property
+    def holder(self) -> int:
+        """Whose share of --max-sessions and --max-connections this caller uses."""
+        return hash(self.address if self.anonymous else self.identity)

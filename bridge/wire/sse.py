@@ -1,0 +1,148 @@
+"""The event-stream format of the WHATWG HTML standard, on bytes and in linear time."""
+
+from typing import NamedTuple
+
+from bridge.wire.skim import Skimmer
+
+# How far past the limit an event is skimmed for its end before the stream counts as broken.
+MAX_SKIPPED = 256 << 20
+KEEPALIVE = b": keep-alive\n\n"
+
+_BOM = b"\xef\xbb\xbf"
+_MAX_OTHER_LINE = 256
+_LINE_SEPARATORS = {"\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029", "\x85".encode(): rb"\u0085"}
+
+
+class Event(NamedTuple):
+    name: bytes
+    data: bytes | bytearray
+
+
+class EndlessEventError(Exception):
+    pass
+
+
+class Parser:
+    """An event of more than `limit` bytes is not kept: it comes out as a Skimmer that says whose it was."""
+
+    __slots__ = ("_after_cr", "_bom", "_data", "_head", "_in_data", "_limit", "_name", "_size", "_skimmer")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._bom: bytes | None = b""  # the stream's first bytes, until they prove to be a BOM or not
+        self._after_cr = False
+        self._head = b""  # the start of an unfinished line
+        self._in_data = False  # the unfinished line is data, and goes straight there
+        self._name = b""
+        self._data: bytes | bytearray | None = None
+        self._skimmer: Skimmer | None = None
+        self._size = 0
+
+    @property
+    def held(self) -> int:
+        return len(self._data or b"")
+
+    @property
+    def skipping(self) -> bool:
+        return self._skimmer is not None
+
+    def feed(self, chunk: bytes) -> list[Event | Skimmer]:
+        if self._bom is not None:
+            chunk = self._bom + chunk
+            if len(chunk) < len(_BOM) and _BOM.startswith(chunk):
+                self._bom = chunk
+                return []
+            self._bom, chunk = None, chunk.removeprefix(_BOM)
+        if self._after_cr and chunk:
+            self._after_cr, chunk = False, chunk.removeprefix(b"\n")
+        if b"\r" in chunk:
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        self._size += len(chunk)
+        found: list[Event | Skimmer] = []
+        lines = chunk.split(b"\n") if b"\n" in chunk else [chunk]  # `in` is much faster than `split`
+        rest = lines.pop()
+        for line in lines:
+            if self._in_data:
+                self._in_data = False
+                self._add(line, found)
+            elif self._head:
+                self._line(self._head + line, found)
+                self._head = b""
+            else:
+                self._line(line, found)
+        if rest:
+            self._unfinished(rest, found)
+        if self._size > self._limit + MAX_SKIPPED:
+            raise EndlessEventError
+        return found
+
+    def skip(self) -> list[Event | Skimmer]:
+        """Stop keeping the current event."""
+        self._skimmer, data, self._data = Skimmer(), self._data, None
+        self._skimmer.feed(data or b"")
+        return [self._skimmer] if self._skimmer.done else []
+
+    def _unfinished(self, piece: bytes, found: list[Event | Skimmer]) -> None:
+        if self._in_data:
+            self._add(piece, found)
+            return
+        head = self._head + piece
+        self._in_data = len(head) > 5 and head.startswith(b"data:")
+        self._head = b"" if self._in_data else head[:_MAX_OTHER_LINE]
+        if self._in_data:
+            self._line(head, found)
+
+    def _line(self, line: bytes, found: list[Event | Skimmer]) -> None:
+        if not line:
+            self._dispatch(found)
+        elif line.startswith(b"data:") or line == b"data":
+            if self._data is not None:
+                self._add(b"\n", found)
+            self._add(line[6:] if line[5:6] == b" " else line[5:], found)
+        elif line.startswith(b"event:") or line == b"event":
+            self._name = line[6:_MAX_OTHER_LINE].removeprefix(b" ")
+        # Comments, `id` and `retry` mean nothing here: an old server cannot resume a stream.
+
+    def _add(self, piece: bytes, found: list[Event | Skimmer]) -> None:
+        if self._skimmer:
+            if not self._skimmer.done:
+                self._skimmer.feed(piece)
+                if self._skimmer.done:
+                    found.append(self._skimmer)
+            return
+        if self._data is None:
+            self._data = piece
+        else:
+            if not isinstance(self._data, bytearray):
+                self._data = bytearray(self._data)
+            self._data += piece
+        if len(self._data) > self._limit:
+            found += self.skip()
+
+    def _dispatch(self, found: list[Event | Skimmer]) -> None:
+        if self._data is not None:
+            found.append(Event(self._name or b"message", self._data))
+        elif self._skimmer and not self._skimmer.done:
+            self._skimmer.finish()
+            found.append(self._skimmer)
+        self._name, self._data, self._skimmer, self._size = b"", None, None, 0
+
+
+def one_line(json: bytes) -> bytes:
+    """The same JSON without anything that a client might take for the end of a line."""
+    if b"\n" in json or b"\r" in json:
+        json = json.translate(None, b"\r\n")
+    if not json.isascii():
+        for separator, escape in _LINE_SEPARATORS.items():
+            json = json.replace(separator, escape)
+    return json
+
+
+def head(event_id: bytes, name: bytes = b"message") -> bytes:
+    """What precedes an event's data. Some clients need even the default name spelled out."""
+    return b"id: %b\nevent: %b\ndata: " % (event_id, name) if event_id else b"event: %b\ndata: " % name
+
+
+def priming(event_id: bytes) -> bytes:
+    return b"id: %b\ndata: \n\n" % event_id

@@ -1,0 +1,77 @@
+"""The URLs that an upstream names. They are opaque and may hold secrets, so nothing is re-quoted."""
+
+import re
+from urllib.parse import quote, unquote, unquote_plus, urljoin, urlsplit
+
+from yarl import URL
+
+from bridge.wire import rawjson
+
+MAX_ENDPOINT = 16384
+_URL_CHARACTERS = "!$%&'()*+,/:;=?@[]~"
+_QUOTED_WHOLE = re.compile(r"https?%3A|%2F", re.IGNORECASE)
+_ENDPOINT_KEYS = ("url", "uri", "endpoint")
+
+
+def read_endpoint(data: bytes) -> tuple[str, str]:
+    """The URL reference in an `endpoint` event and a name for its form. Raises ValueError."""
+    text, wrapping = data.decode().strip(), ""
+    if text[:1] in ("{", '"'):
+        found = rawjson.value(data)
+        if isinstance(found, dict):
+            found = next((found[key] for key in _ENDPOINT_KEYS if key in found), None)
+        text, wrapping = found, ", inside JSON"
+    if not isinstance(text, str) or not text or len(text) > MAX_ENDPOINT:
+        raise ValueError("no URL")
+    if _QUOTED_WHOLE.match(text):
+        path, mark, query = text.partition("?")
+        text, wrapping = unquote(path) + mark + query, ", percent-quoted"
+    form = {"/": "root-relative", "?": "query-only"}.get(text[0], "path-relative")
+    return text, ("absolute" if urlsplit(text).netloc else form) + wrapping
+
+
+def resolve(base: URL, reference: str) -> URL:
+    """The reference's path and query, on the origin of `base` whatever origin it names."""
+    parts = urlsplit(quote(reference, safe=_URL_CHARACTERS + "#"))
+    path = parts.path or ("/" if parts.netloc else base.raw_path)
+    if not path.startswith("/"):
+        path = urlsplit(urljoin("http://origin" + base.raw_path, "./" + path)).path
+    return located(base, path, parts.query)
+
+
+def located(origin: URL, path: str, query: str) -> URL:
+    return URL.build(scheme=origin.scheme, authority=origin.raw_authority, path=path, query_string=query, encoded=True)
+
+
+def with_query(url: URL, query: str) -> URL:
+    """Adds those parameters that the URL lacks."""
+    if not query:
+        return url
+    own = [pair for pair in url.raw_query_string.split("&") if pair]
+    names = {parameter_name(pair) for pair in own}
+    added = [pair for pair in query.split("&") if pair and parameter_name(pair) not in names]
+    return located(url, url.raw_path, "&".join(own + added))
+
+
+def parameter_name(pair: str) -> str:
+    return unquote_plus(pair.partition("=")[0])
+
+
+def with_prefix(sse_url: URL, url: URL) -> URL:
+    """For a server that does not know under which prefix it is mounted."""
+    prefix = sse_url.raw_path.rstrip("/").rpartition("/")[0]
+    # The server may know the inner part of the prefix, and a proxy add the rest.
+    known = next(prefix[index:] for index in range(len(prefix) + 1) if url.raw_path.startswith(prefix[index:] + "/"))
+    return located(url, prefix.removesuffix(known) + url.raw_path, url.raw_query_string)
+
+
+def redirected(url: URL, location: str) -> URL | None:
+    """Where a redirect leads, or None if that is off the origin."""
+    try:
+        named, target = url.join(URL(location)), resolve(url, location)
+    except ValueError:
+        return None
+    same_origin = (named.scheme, named.host, named.port) == (url.scheme, url.host, url.port)
+    # Behind a proxy, Starlette adds or removes a slash and names its inner host.
+    slash_only = target.raw_path != url.raw_path and target.raw_path.rstrip("/") == url.raw_path.rstrip("/")
+    return target if same_origin or slash_only else None

@@ -1,0 +1,115 @@
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.client import Client, hello, reason, tool, until
+from tests.support.processes import COMMAND, ROOT, free_port
+
+
+def run(*args, env=None):
+    return subprocess.run([COMMAND, *map(str, args)], capture_output=True, text=True, timeout=30, env=env)
+
+
+async def try_the_demo(process):
+    await until(lambda: "curl" in process.output)
+    (line,) = (line for line in process.output.splitlines() if "curl -" in line)
+    printed = subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True).stdout
+    *notes, response = (json.loads(line[5:]) for line in printed.splitlines() if line.startswith("data:"))
+    assert [note["method"].split("/")[1] for note in notes] == ["message", "progress", "progress"]
+    assert response["result"]["content"][0]["text"] == "5"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+async def test_installed_elsewhere_it_runs_the_demo(spawn, tmp_path, source):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    target = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+        (target,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "--python", tmp_path / "env/bin/python", "install", "--no-compile", target], check=True)
+    port = free_port()
+    await try_the_demo(spawn(tmp_path / "env/bin/mcp-sse-bridge", "demo", "--port", port, port=port, cwd=tmp_path))
+
+
+async def test_the_demo_asks_a_question(bridge, http):
+    client = await Client(http, bridge("demo").url).initialize(capabilities={"elicitation": {}})
+    reply = await client.post(tool("greet"))
+    await client.answer(await reply.next(), {"action": "accept", "content": {"name": "world"}})
+    assert (await reply.next())["result"]["content"][0]["text"] == "Hello, world!"
+
+
+async def test_it_starts_and_stays_up_while_the_upstream_is_down(old, spawn, http):
+    await old.stop()
+    port = free_port()
+    environment = {"MCPBRIDGE_URL": old.url, "MCPBRIDGE_PORT": str(port), "MCPBRIDGE_JSON_RESPONSE": "true"}
+    process = spawn(sys.executable, "-m", "bridge", port=port, env=environment)
+    client = Client(http, process.base + "/mcp")
+    reply = await client.post(hello())
+    error = await reply.next()
+    assert (reply.status, reason(error)) == (502, "upstream_unreachable")
+    assert f"{old.url} is unreachable: Connection refused" in error["error"]["message"]
+    await old.start()
+    await client.initialize()
+    assert json.dumps({"type": "http", "url": client.url}) in process.output
+    assert "Traceback" not in process.output
+
+
+async def test_a_busy_port(old):
+    done = run(old.url, "--port", old.port)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.endswith("Address already in use. Choose another with --port.\n")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "no upstream"),
+        (["localhost:8000/sse"], "url must be an http:// or https:// URL"),
+        (["demo", "--max-message", "lots"], "--max-message: expected a number of bytes"),
+        (["demo", "--reply", "xml"], "--reply: expected one of auto, json, sse"),
+        (["demo", "--keepalive", "0"], "--keepalive must be a positive number"),
+        (["demo", "--port", "70000"], "--port must be between"),
+        (["demo", "--upstream-header", "nocolon"], "--upstream-header must look like 'Name: value'"),
+    ],
+)
+def test_bad_flags_name_their_cause(args, message):
+    done = run(*args)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+async def test_draining_lets_calls_finish_and_fails_the_rest_by_name(old, bridge, http, number):
+    process = bridge(old.url, "--drain-timeout", 3)
+    client = await Client(http, process.url).initialize()
+    listener, finishing = await client.listen(), client.start(tool("finishing"))
+    peer, call = await old.next()
+    stuck = client.start(tool("stuck"))
+    await old.next()
+    process.signal(number)
+    await until(lambda: "draining" in process.output)
+
+    assert reason(await client.ask(tool("echo"))) == "shutting_down"
+    assert (await Client(http, process.url).post(hello())).status == 503
+    await peer.send(id="q", method="roots/list")
+    await client.answer(await listener.next(), {"roots": []})
+    assert (await old.next())[1]["result"] == {"roots": []}
+    await peer.reply(call, {"done": True})
+    assert (await (await finishing).next())["result"] == {"done": True}
+    assert "--drain-timeout" in (await (await stuck).next())["error"]["message"]
+    assert await listener.next() is None
+    assert await asyncio.to_thread(process.popen.wait, 20) == 0
+
+
+async def test_the_file_limit_is_raised_and_a_shortfall_is_named(spawn):
+    port = free_port()
+    script = f'ulimit -Sn 256; ulimit -Hn 2000; exec "$0" demo --port {port}'
+    process = spawn("sh", "-c", script, COMMAND, port=port)
+    assert "cannot cover --max-connections" in process.output
+    assert "limit=2000 " in process.output
