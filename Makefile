@@ -5,7 +5,7 @@ PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run test test-node lint
+.PHONY: run test test-node lint fuzz chaos
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@$(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -39,3 +39,10 @@ lint: .venv/test-ready
 tests/node/node_modules: tests/node/package.json
 	npm install --prefix tests/node --no-package-lock --no-audit --no-fund
 	@touch $@
+
+fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
+	$(PIP) install atheris
+	$(BIN)/python tests/wire/fuzz.py -dict=tests/wire/fuzz.dict -max_len=1024 -max_total_time=$(or $(SECONDS),120)
+
+chaos: .venv/test-ready ## The long form of the chaos test
+	CHAOS_CALLS=100000 $(BIN)/pytest tests/load/test_chaos.py --timeout 3000 --show-capture=no -q -rP

@@ -9,8 +9,8 @@ from typing import Protocol
 class Holder(Protocol):
     size: int
 
-    def shed(self, *, responses: bool) -> None:
-        """Let go of notifications and replay copies; with `responses`, of undelivered responses too."""
+    def shed(self, excess: int, *, responses: bool) -> None:
+        """Let go of `excess` bytes of replay copies and notifications, or of undelivered responses."""
 
 
 class Budget:
@@ -28,7 +28,9 @@ class Budget:
             return True
         for responses in (False, True):
             for holder in sorted(self.holders, key=lambda holder: -holder.size):
-                holder.shed(responses=responses)
+                # Some more than must go, so that the next message does not start this over.
+                headroom = 0 if responses else self.limit // 16
+                holder.shed(self.used - self.limit + headroom, responses=responses)
                 if self.used <= self.limit:
                     return True
         return False

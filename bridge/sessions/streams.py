@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from enum import Enum, auto
 
 from bridge.errors import Failure
@@ -167,7 +168,7 @@ class Buffer:
         self.size += event.size
         upstream.budget.charge(event.size)
         if self.weight > MAX_QUEUED:
-            self._drop_notifications(down_to=MAX_QUEUED * 3 // 4)
+            self._drop_notifications(until=lambda: self.weight <= MAX_QUEUED * 3 // 4)
         if event.stream.reader is None:
             self.expire_later()
 
@@ -202,14 +203,15 @@ class Buffer:
             if event.answers and stream.unanswered is not None:
                 stream.unanswered.append(event.answers)
 
-    def shed(self, *, responses: bool) -> None:
-        while self.replay:
+    def shed(self, excess: int, *, responses: bool) -> None:
+        target = self.size - excess
+        while self.replay and self.size > target:
             self._forget_oldest()
-        self._drop_notifications(down_to=0)
+        self._drop_notifications(until=lambda: self.size <= target)
         if not responses:
             return
         for event in [event for stream in self.streams.values() for event in stream.queue]:
-            if event.kind is Kind.RESPONSE and not event.failure:
+            if event.kind is Kind.RESPONSE and not event.failure and self.size > target:
                 event.failure = Failure("buffer_full", "the result was dropped undelivered, at --max-buffered")
                 event.data, before = jsonrpc.error(event.answers, event.failure), event.size
                 event.size = len(event.data) + _OVERHEAD
@@ -261,10 +263,10 @@ class Buffer:
         self._replay_weight -= _replay_weight(event)
         self.shrunk(event.size)
 
-    def _drop_notifications(self, down_to: int) -> None:
+    def _drop_notifications(self, until: Callable[[], bool]) -> None:
         for stream in sorted(self.streams.values(), key=lambda stream: -stream.weight):
             for event in [event for event in stream.queue if event.weight]:
-                if self.weight <= down_to:
+                if until():
                     return
                 stream.drop(event)
                 self._count_drop("notification")

@@ -77,6 +77,10 @@ class Scripted:
     def spell_id(self, request_id):
         return request_id
 
+    async def open(self, peer):
+        await peer.response.prepare(peer.request)
+        await self.greet(peer)
+
     async def greet(self, peer):
         await peer.write(self.frame(self.endpoint(peer.key).encode(), b"endpoint"))
 
@@ -128,8 +132,7 @@ class Scripted:
         peer = Peer(self, request, next(self.keys))
         self.peers.append(peer)
         try:
-            await peer.response.prepare(request)
-            await self.greet(peer)
+            await self.open(peer)
             await peer.closed.wait()
         except ConnectionError:
             pass

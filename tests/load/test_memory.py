@@ -1,0 +1,81 @@
+"""Peers that would make a proxy grow without bound. Memory is the real process's peak resident size."""
+
+import asyncio
+import gzip
+import json
+import zlib
+from contextlib import suppress
+
+import psutil
+import pytest
+from aiohttp import web
+
+from tests.support.client import Client, reason, tool
+
+MB = 1_000_000
+
+
+class Growth:
+    def __init__(self, process):
+        self.process = psutil.Process(process.pid)
+        self.start = self.peak = self.process.memory_info().rss
+        self.task = asyncio.create_task(self.watch())
+
+    async def watch(self):
+        while True:
+            self.peak = max(self.peak, self.process.memory_info().rss)
+            await asyncio.sleep(0.005)
+
+    def stop(self):
+        self.task.cancel()
+        print(f"grew by {(self.peak - self.start) / MB:.1f} MB")
+        return self.peak - self.start
+
+
+@pytest.mark.parametrize("size", [1000, 100_000])
+async def test_a_client_that_stops_reading_costs_little_and_holds_up_nobody(old, bridge, http, size):
+    process = bridge(old.url)
+    stalled, other = [await Client(http, process.url).initialize() for _ in range(2)]
+    growth, pending = Growth(process), stalled.start(tool("flood", token=1))
+    peer, call = await old.next()
+    params = {"progressToken": call["params"]["_meta"]["progressToken"], "progress": 1, "message": "x" * size}
+    megabyte = old.frame(json.dumps({"method": "notifications/progress", "params": params}).encode()) * (MB // size)
+    for count in range(1, 301):
+        await peer.write(megabyte)
+        assert await other.result("count") == {"count": count}
+    await peer.reply(call, {"done": True})
+    assert await stalled.result("count") == {"count": 1}
+    assert growth.stop() < 50 * MB
+    assert (await (await pending).all())[-1]["result"] == {"done": True}
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+async def test_an_endless_line_ends_the_connection(old, bridge, http, compressed):
+    packer = zlib.compressobj(1, wbits=31)
+    pack = (lambda data: packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH)) if compressed else bytes
+    old.stream_headers = {"Content-Encoding": "gzip"} if compressed else {}
+    old.frame = lambda *event: pack(type(old).frame(old, *event))
+    process = bridge(old.url, "--max-message", "8MiB")
+    client = await Client(http, process.url).initialize()
+    growth, pending = Growth(process), client.start(tool("slow"))
+    peer, _ = await old.next()
+    await peer.write(pack(b"data: "))
+    with suppress(ConnectionError):
+        for _ in range(400):
+            await peer.write(pack(b"x" * MB))
+    assert "does not end" in (await (await pending).next())["error"]["message"]
+    assert growth.stop() < 50 * MB
+
+
+async def test_gzip_bombs_in_a_request_and_in_an_answer_to_a_post(old, bridge, http):
+    bomb, gzipped = gzip.compress(b" " * 300 * MB, 1), {"Content-Encoding": "gzip"}
+    process = bridge(old.url, "--max-message", "8MiB")
+    client = await Client(http, process.url).initialize()
+    growth = Growth(process)
+    assert (await client.post(bomb, gzipped)).status == 413
+    for status, expected in [(202, "reply_too_large"), (413, "upstream_refused")]:
+        old.on_post = lambda *_, status=status: asyncio.sleep(
+            0, web.Response(status=status, body=bomb, headers=gzipped)
+        )
+        assert reason(await client.ask(tool("any"))) == expected
+    assert growth.stop() < 50 * MB

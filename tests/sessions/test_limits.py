@@ -1,0 +1,137 @@
+import asyncio
+import json
+
+import pytest
+
+from bridge.limits import Roster
+from tests.support.client import hello, reason, request, tool, until
+
+
+async def test_a_request_past_the_limit_is_refused_before_its_body_is_read(embed):
+    bridge = await embed(max_message=1000)
+    reader, writer = await asyncio.open_connection("127.0.0.1", bridge.settings.port)
+    writer.write(b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1001\r\n\r\n")
+    assert b" 413 " in await reader.readline()
+    writer.close()
+
+    async def chunked():
+        yield b" " * 1001
+
+    assert (await bridge.client().send("POST", data=chunked())).status == 413
+
+
+@pytest.mark.parametrize("order", [("id", "result", "more"), ("result", "id", "more"), ("result", "more", "id")])
+@pytest.mark.parametrize("limit", ["max_message", "max_buffered"])
+async def test_a_reply_past_the_limit_fails_its_own_call_and_no_other(old, embed, order, limit):
+    client = await (await embed(**{limit: 100_000})).session()
+    bystander = client.start(tool("small"))
+    peer, small = await old.next()
+    victim = client.start(tool("large"))
+    _, large = await old.next()
+    parts = {"id": large["id"], "result": {"id": small["id"], "text": "x" * 900_000}, "more": "y" * 900_000}
+    await peer.write(old.frame(json.dumps({key: parts[key] for key in order}).encode()))
+    assert reason(await (await victim).next()) == "reply_too_large"
+    await peer.reply(small)
+    assert "result" in await (await bystander).next()
+
+
+async def test_a_server_request_past_the_limit_is_answered(old, embed):
+    await (await embed(max_message=1000)).session()
+    await old.peer.send(method="sampling/createMessage", params={"text": "x" * 5000}, id='a"b')
+    _, answer = await old.next()
+    assert (answer["id"], reason(answer)) == ('a"b', "reply_too_large")
+
+
+async def test_a_handshake_and_subscriptions_have_a_cap(embed):
+    bridge = await embed()
+    assert (await bridge.client().post(hello(name="x" * 300_000))).status == 413
+    client = await bridge.session()
+    assert "result" in await client.ask(request("resources/subscribe", {"uri": "a" * 200_000}))
+    assert reason(await client.ask(request("resources/subscribe", {"uri": "b" * 200_000}))) == "invalid_params"
+
+
+async def test_max_calls(old, embed):
+    client = await (await embed(max_calls=1)).session()
+    client.start(tool("slow"))
+    await old.next()
+    reply = await client.post(tool("echo"))
+    assert reply.status == 200
+    assert "--max-calls" in (await reply.next())["error"]["message"]
+
+
+async def test_old_notifications_give_way_before_an_undelivered_response(old, embed):
+    bridge = await embed(max_buffered=3_000_000)
+    client = await bridge.session()
+    pending = client.start(tool("slow", token=1))
+    peer, call = await old.next()
+    await peer.progress(call)
+    reply = await pending
+    await reply.next()
+    reply.cut()
+    await peer.reply(call, {"text": "x" * 1_000_000})
+    for number in range(100):
+        await peer.send(method="x/note", params={"number": number, "text": "y" * 50_000})
+    await client.result("count")
+    assert bridge.upstream.tally.drops["notification"] > 0
+    assert bridge.upstream.budget.used <= 3_000_000
+    assert len((await (await client.listen(reply.last_id)).next())["result"]["text"]) == 1_000_000
+    assert (await (await client.listen()).next())["params"]["number"] > 0
+
+
+async def test_an_idle_session_loses_its_connection_and_later_expires(old, embed):
+    bridge = await embed(idle_timeout=0.2, session_ttl=2)
+    client = await bridge.session()
+    await old.peer.closed.wait()
+    warning, response = await (await client.post(tool("count"))).all()
+    assert "state" in warning["params"]["data"]
+    assert response["result"] == {"count": 1}
+    await until(lambda: not bridge.site.registry.sessions)
+    assert (await client.post(tool("count"))).status == 404
+
+
+async def test_an_evicted_connection_stays_closed_until_its_next_request(old, embed):
+    bridge = await embed(max_connections=2)
+    used, unused = await bridge.session(), await bridge.session()
+    await used.result("count")
+    await unused.listen()
+    await (await bridge.session()).result("count")
+    await old.peers[1].closed.wait()
+    await asyncio.sleep(0.5)  # longer than its first backoff
+    assert len(old.peers) == 3
+    assert await used.result("count") == {"count": 2}
+    assert await unused.result("count") == {"count": 1}
+
+
+@pytest.mark.parametrize("limit", ["max_connections", "max_sessions"])
+async def test_with_nothing_to_spare_initialize_gets_503(old, embed, limit):
+    bridge = await embed(**{limit: 1})
+    pending = (await bridge.session()).start(tool("slow"))
+    peer, call = await old.next()
+    reply = await bridge.client().post(hello())
+    assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+    assert "--" + limit.replace("_", "-") in (await reply.next())["error"]["message"]
+    await peer.reply(call)
+    await pending
+    await bridge.session()
+
+
+def test_whoever_holds_most_gives_way_least_recently_used_first():
+    class Member:
+        busy = False
+
+        def __init__(self, name):
+            self.name, self.holder = name, name[0]
+            assert roster.admit(self)
+            roster.touch(self)
+
+        def evict(self):
+            evicted.append(self.name)
+            roster.remove(self)
+
+    roster, evicted = Roster(5), []
+    _, b1, b2, _, _ = map(Member, ["a1", "b1", "b2", "b3", "b4"])
+    roster.touch(b1)
+    b2.busy = True
+    Member("c1")
+    Member("d1")
+    assert evicted == ["b3", "b4"]

@@ -1,0 +1,162 @@
+"""Connections that end, die quietly, or say nothing."""
+
+import asyncio
+import socket
+
+import pytest
+from aiohttp import web
+
+from tests.support.client import notification, reason, request, tool, until
+
+
+async def test_a_tool_call_fails_at_once_and_a_read_is_sent_again(old, client):
+    call = client.start(tool("slow"))
+    await old.next()
+    read = client.start(request("resources/read", {"uri": "a:b"}))
+    first, _ = await old.next()
+    first.cut()
+    error = (await (await call).all())[-1]
+    assert reason(error) == "upstream_lost"
+    assert "may or may not have run" in error["error"]["message"]
+    second, again = await old.next()
+    assert second is not first
+    await second.reply(again, {"contents": []})
+    assert (await (await read).all())[-1]["result"] == {"contents": []}
+    assert "tools/call" not in second.methods
+
+
+async def test_a_read_is_sent_again_only_once(old, client):
+    read = client.start(request("tools/list"))
+    for _ in range(2):
+        (await old.next())[0].cut()
+    assert reason((await (await read).all())[-1]) == "upstream_lost"
+
+
+async def test_after_a_question_nothing_is_sent_again_and_no_answer_crosses_over(old, client):
+    read = client.start(request("prompts/get", {"name": "p"}))
+    peer, _ = await old.next()
+    await peer.send(id=1, method="roots/list")
+    reply = await read
+    question = await reply.next()
+    peer.cut()
+    assert reason((await reply.all())[-1]) == "upstream_lost"
+    await client.result("count")
+    assert (await client.answer(question, {"roots": []})).status == 202
+    assert old.peer.methods == ["initialize", "notifications/initialized", "tools/call"]
+
+
+async def test_a_listening_client_is_reconnected_with_its_settings_and_told(old, client):
+    await client.ask(request("logging/setLevel", {"level": "debug"}))
+    for method, uri in [("subscribe", "a:kept"), ("subscribe", "a:gone"), ("unsubscribe", "a:gone")]:
+        await client.ask(request(f"resources/{method}", {"uri": uri}))
+    listener, first = await client.listen(), old.peer
+    await old.stop()
+    await old.start()
+    assert (await listener.next())["method"] == "notifications/tools/list_changed"
+    assert (await listener.next())["params"]["level"] == "warning"
+    assert [message.get("params") for message in old.peer.received] == [
+        first.received[0]["params"],
+        None,
+        {"level": "debug"},
+        {"uri": "a:kept"},
+    ]
+
+
+async def test_a_request_waits_for_a_restart_but_not_for_ever(old, embed):
+    bridge = await embed(connect_timeout=2)
+    client = await bridge.session()
+    await old.stop()
+    pending = client.start(tool("count"))
+    await until(lambda: bridge.upstream.down_since)
+    await old.start()
+    assert (await (await pending).all())[-1]["result"] == {"count": 1}
+    await old.stop()
+    reply = await client.post(tool("count"))
+    assert (reply.status, reason((await reply.all())[-1])) == (200, "upstream_unreachable")
+    assert (await client.post(notification("x/note"))).status == 202
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 410, 500, 503])
+async def test_a_dead_connection_is_replaced_whatever_it_answers(old, client, status):
+    async def forget(request, peer, message):
+        return web.Response(status=status) if peer is dead else None
+
+    dead, old.on_post = old.peer, forget
+    reply = await client.post(tool("count"))
+    first = (await reply.all())[-1]
+    provably_refused = status in (404, 410)
+    assert (reply.status, "result" in first) == (200, provably_refused)
+    assert await client.result("count") == {"count": 1 + provably_refused}
+    await dead.closed.wait()
+
+
+async def test_a_dead_connection_that_still_accepts_is_found_after_a_timeout(old, embed):
+    async def swallow(request, peer, message):
+        return web.Response(status=202) if peer is dead else None
+
+    client = await (await embed(request_timeout=0.5, connect_timeout=0.5)).session()
+    dead, old.on_post = old.peer, swallow
+    assert reason(await client.ask(tool("count"))) == "upstream_timeout"
+    await dead.closed.wait()
+    assert await client.result("count") == {"count": 1}
+
+
+async def test_a_late_pong_ends_no_call(old, embed):
+    async def busy(request, peer, message):
+        return {"ping": web.Response(status=202), "x/odd": web.Response(status=400)}.get(message["method"])
+
+    client = await (await embed(connect_timeout=0.3)).session()
+    pending, old.on_post = client.start(tool("slow")), busy
+    peer, call = await old.next()
+    assert reason(await client.ask(request("x/odd"))) == "upstream_refused"  # after a wait for the pong
+    await peer.reply(call)
+    assert "result" in await (await pending).next()
+
+
+async def test_progress_and_open_questions_hold_off_the_timeout(old, embed):
+    client = await (await embed(request_timeout=1)).session()
+    pending = client.start(tool("slow", token=1))
+    peer, call = await old.next()
+    for _ in range(8):
+        await peer.progress(call)
+        await asyncio.sleep(0.2)
+    await peer.send(id="q", method="roots/list")
+    reply = await pending
+    question = [await reply.next() for _ in range(9)][-1]
+    await asyncio.sleep(1.3)
+    await client.answer(question, {"roots": []})
+    assert (await old.next())[1]["id"] == "q"
+    assert "--request-timeout" in (await reply.next())["error"]["message"]
+    assert (await old.next())[1]["params"]["requestId"] == call["id"]
+
+
+async def test_an_unanswered_question_is_refused_and_withdrawn(old, embed):
+    listener = await (await (await embed(input_timeout=0.2)).session()).listen()
+    await old.peer.send(id="q", method="roots/list")
+    question = await listener.next()
+    assert reason((await old.next())[1]) == "input_timeout"
+    assert (await listener.next())["params"]["requestId"] == question["id"]
+
+
+async def test_an_answer_that_is_refused_becomes_an_error(old, client):
+    async def refuse_results(request, peer, message):
+        return web.Response(status=413) if "result" in message else None
+
+    listener, old.on_post = await client.listen(), refuse_results
+    await old.peer.send(id="q", method="roots/list")
+    await client.answer(await listener.next(), {"roots": []})
+    assert reason((await old.next())[1]) == "upstream_refused"
+
+
+async def test_the_http_client_neither_times_out_nor_misses_a_vanished_peer(embed):
+    bridge = await embed()
+    session = bridge.site.registry.sessions[(await bridge.session()).id]
+    sock = session.channel.link.connection._stream.connection.transport.get_extra_info("socket")
+    assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    assert (bridge.upstream.http.timeout.total, bridge.upstream.http.timeout.sock_read) == (None, None)
+
+
+async def test_a_post_never_meets_the_servers_idle_close(old, client):
+    await asyncio.sleep(2.2)
+    await client.result("count")
+    assert old.posts[-1].protocol not in {post.protocol for post in old.posts[:-1]}

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bridge.wire import message, rawjson
+from bridge.wire.event_id import EventId
+from tests.wire.fuzz import exercise
+from tests.wire.strategies import KEYS, VALUES
+
+
+@given(st.dictionaries(KEYS, VALUES), st.sampled_from([(",", ":"), (" ,\n", "\t: ")]))
+def test_members_and_items_keep_their_bytes(values, separators):
+    def dump(value):
+        return json.dumps(value, separators=separators).encode()
+
+    assert {key: bytes(raw) for key, raw in rawjson.members(dump(values)).items()} == {
+        key: dump(value) for key, value in values.items()
+    }
+    assert [bytes(raw) for raw in rawjson.items(dump([*values.values()]))] == [*map(dump, values.values())]
+
+
+@given(st.binary() | VALUES.map(lambda value: json.dumps(value).encode()))
+def test_arbitrary_bytes_raise_nothing_past_the_parsers(data):
+    exercise(data)
+
+
+@pytest.mark.parametrize(
+    ("raw", "expected"),
+    [(b"7", 7), (b'"7"', 7), (b"7.0", 7), (b"2.147483647E9", 2**31 - 1), (b"7.5", 0), (b'"inf"', 0), (b"null", 0)],
+)
+def test_ids_match_loosely(raw, expected):
+    assert message.our_id(raw) == expected
+
+
+@pytest.mark.parametrize("ids", [None, [], [b"1"], [b'"a,\\n\\""', b"1.50"]])
+def test_an_event_id_survives_the_trip(ids):
+    assert EventId.decode(EventId(2, 3, 4, ids).encode().decode()) == (2, 3, 4, ids)
