@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from bridge.errors import UsageError
-from bridge.front import sessions
+from bridge.front import mcp
 from bridge.front.site import Site
 from bridge.limits import Budget, Roster
 from bridge.logs import server_logger
 from bridge.ops import health
-from bridge.sessions.registry import Registry
 from bridge.settings import Settings
 from bridge.upstream.server import MAX_HEADER, Upstream
 
@@ -33,13 +32,13 @@ def create_app(settings: Settings) -> web.Application:
     budget = Budget(settings.max_buffered)
     connections, session_roster = Roster(settings.max_connections), Roster(settings.max_sessions)
     upstreams = [Upstream("", settings, budget, connections)]
-    sites = [Site(upstream, Registry(upstream, session_roster)) for upstream in upstreams]
+    sites = [Site(upstream, session_roster) for upstream in upstreams]
 
     app = web.Application(handler_args=_SERVER_OPTIONS)
     app[SITES] = sites
     for site in sites:
         for path in ("/mcp", "/mcp/"):
-            app.router.add_route("*", site.prefix + path, site.handler(sessions.serve))
+            app.router.add_route("*", site.prefix + path, site.handler(mcp.serve))
     app.router.add_get("/health", health.handler(sites))
 
     async def run_upstreams(_: web.Application) -> AsyncIterator[None]:

@@ -18,6 +18,10 @@ REASONS: dict[str, tuple[int, int]] = {
     "cancelled": (200, -31008),
     "input_timeout": (200, -31009),
     "client_unavailable": (200, -31010),
+    "header_mismatch": (400, -32020),
+    "missing_capability": (400, -32021),
+    "unsupported_version": (400, -32022),
+    "url_elicitation_required": (200, -31011),
     # The upstream's fault.
     "upstream_unreachable": (502, -31020),
     "upstream_untrusted": (502, -31021),

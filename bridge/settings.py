@@ -51,17 +51,27 @@ class Settings:
     messages_url: str | None = _setting(
         None, "Upstream", "Origin and path for POSTs, in place of the server's.", own=True
     )
+    forward_auth: bool = _setting(True, "Upstream", "Pass on a client's Authorization and X-API-Key.", own=True)
+    forward_query: bool = _setting(True, "Upstream", "Pass on the query of a client's URL.", own=True)
     forward_cancel: bool = _setting(True, "Upstream", "Tell the server of cancelled calls.", own=True)
 
     reply: Literal["auto", "json", "sse"] = _setting(
         "auto", "Modes", "Form of a POST's reply; auto streams when there is need.", own=True
     )
+    sessions: Literal["auto", "prefer", "never"] = _setting(
+        "auto", "Modes", "Whether clients that can take a session get one.", own=True
+    )
+    sharing: Literal["caller", "none", "all", "single"] = _setting(
+        "caller", "Modes", "Who reuses a connection when there is no session.", own=True
+    )
+    caller_header: tuple[str, ...] = _setting(_NONE, "Modes", "A header that tells callers apart.", own=True)
 
     max_message: int = _setting(64 << 20, "Limits", "Largest message, either way.", size=True)
     max_buffered: int = _setting(1 << 30, "Limits", "Bytes held in all.", size=True)
     max_connections: int = _setting(10_000, "Limits", "Streams open to upstreams.")
     max_sessions: int = _setting(100_000, "Limits", "Sessions, with or without a connection.")
     max_calls: int = _setting(1000, "Limits", "Calls in flight for one session or caller.")
+    max_channels_per_caller: int = _setting(64, "Limits", "Connections for one caller without a session.", own=True)
 
     connect_timeout: float = _setting(
         10, "Time", "Wait for a stream, for its handshake, and for a restarting server.", own=True
@@ -97,6 +107,10 @@ def _problem(name: str, content: Any) -> str | None:
         re.fullmatch(rf"\s*{_HEADER_NAME}\s*:[^\0-\10\n-\37]*\s*", line, re.ASCII) for line in content
     ):
         return "must look like 'Name: value'"
+    if name in ("caller_header", "forward_header") and not all(
+        re.fullmatch(_HEADER_NAME, header, re.ASCII) for header in content
+    ):
+        return "must be the name of a header"
     return None
 
 

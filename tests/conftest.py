@@ -4,7 +4,7 @@ from aiohttp import web
 
 from bridge import Settings, create_app
 from bridge.app import SITES
-from tests.support.client import Client
+from tests.support.client import Client, Modern
 from tests.support.processes import COMMAND, Process, free_port
 from tests.support.scripted import Scripted
 
@@ -69,6 +69,9 @@ class Embedded:
 
     def client(self, headers=None, query=""):
         return Client(self.http, self.url + query, headers)
+
+    def modern(self, headers=None, query="", **options):
+        return Modern(self.http, self.url + query, headers, **options)
 
     async def session(self, headers=None, **options):
         return await self.client(headers).initialize(**options)

@@ -13,7 +13,7 @@ from bridge.settings import Settings, check, parse_size
 PREFIX = "MCPBRIDGE_"
 FIELDS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 # The SDKs' names for two settings.
-SHORTHANDS = {"json_response": ("reply", "json")}
+SHORTHANDS = {"stateless": ("sessions", "never"), "json_response": ("reply", "json")}
 
 
 def load(flags: Mapping[str, Any]) -> Settings:

@@ -1,15 +1,26 @@
 """Decides whether a request may come in, and who it is from."""
 
 from aiohttp import web
+from multidict import istr
 from yarl import URL
 
 from bridge.errors import Failure
-from bridge.settings import Settings, is_loopback
-from bridge.upstream.credentials import Caller
+from bridge.settings import is_loopback
+from bridge.upstream.credentials import Caller, Credentials
+from bridge.upstream.server import Upstream
+from bridge.wire import urls
+
+_SESSION_PARAMETERS = ("sessionId",)
 
 
 class Guard:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, upstream: Upstream) -> None:
+        self._settings = settings = upstream.settings
+        forwards = settings.sharing != "single"
+        names = ("Authorization", "X-API-Key") if settings.forward_auth and forwards else ()
+        self._forwarded = [istr(name) for name in names if name not in upstream.headers]  # the operator's win
+        self._forwards_query = settings.forward_query and forwards
+        self._may_be_local = is_loopback(settings.host) and not settings.allow_host
         self._origins = {_origin(origin) or origin for origin in settings.allow_origin}
         self._hosts = {_host(host) for host in settings.allow_host}
         self._checks_host = is_loopback(settings.host) and "*" not in self._hosts
@@ -32,7 +43,21 @@ class Guard:
 
     def admit(self, request: web.Request) -> Caller:
         self.check_place(request)
-        return Caller(address=request.remote or "")
+        headers = request.headers
+        forwarded = tuple((name, content) for name in self._forwarded for content in headers.getall(name, ()))
+        query = _own_query(request.rel_url.raw_query_string) if self._forwards_query else ""
+        named = tuple(",".join(headers.getall(name, ())) for name in self._settings.caller_header)
+        return Caller(
+            Credentials(forwarded, query), named if any(named) else (), request.remote or "", self.is_local(request)
+        )
+
+    def is_local(self, request: web.Request) -> bool:
+        return self._may_be_local and "Forwarded" not in request.headers and "X-Forwarded-For" not in request.headers
+
+
+def _own_query(query: str) -> str:
+    """Without the parameters that name a session of the bridge's."""
+    return query and "&".join(pair for pair in query.split("&") if urls.parameter_name(pair) not in _SESSION_PARAMETERS)
 
 
 def _origin(text: str) -> str:

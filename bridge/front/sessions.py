@@ -51,7 +51,7 @@ async def _initialize(site: Site, exchange: Exchange) -> web.Response:
     site.check_open()
     session = site.registry.create(exchange.caller)
     try:
-        body = await session.initialize(exchange.messages[0], exchange.caller.credentials)
+        body = await session.initialize(exchange.messages[0], exchange.caller)
     except BaseException:
         site.registry.end(session, "its handshake failed")
         raise

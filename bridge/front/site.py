@@ -9,9 +9,12 @@ from bridge.errors import Failure
 from bridge.front import writer
 from bridge.front.bodies import read_body
 from bridge.front.guard import Guard
+from bridge.limits import Roster
 from bridge.logs import log
 from bridge.sessions.registry import Registry
+from bridge.sessions.sessionless import Parking
 from bridge.upstream.credentials import Caller
+from bridge.upstream.pool import Pool
 from bridge.upstream.server import Upstream
 from bridge.wire import message as jsonrpc
 from bridge.wire.message import Message
@@ -42,11 +45,13 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 class Site:
     draining = False
 
-    def __init__(self, upstream: Upstream, registry: Registry) -> None:
+    def __init__(self, upstream: Upstream, sessions: Roster) -> None:
         self.upstream = upstream
         self.settings = upstream.settings
-        self.registry = registry
-        self.guard = Guard(upstream.settings)
+        self.pool = Pool(upstream)
+        self.registry = Registry(upstream, sessions, self.pool)
+        self.parking = Parking()
+        self.guard = Guard(upstream)
         self.prefix = f"/{upstream.name}" if upstream.name else ""
 
     def handler(self, front: Front) -> Handler:
@@ -80,8 +85,13 @@ class Site:
 
     @property
     def busy(self) -> bool:
-        return any(session.calls for session in self.registry.sessions.values())
+        in_sessions = any(session.calls or session.opening for session in self.registry.sessions.values())
+        return in_sessions or bool(self.parking.calls) or any(lane.users for lane in self.pool.lanes)
 
     def close(self) -> None:
         text = "the bridge shut down before the call ended (--drain-timeout). The request may or may not have run."
-        self.registry.close(Failure("shutting_down", text))
+        failure = Failure("shutting_down", text)
+        for call in list(self.parking.calls.values()):
+            call.abandon(failure)
+        self.pool.close(failure)
+        self.registry.close(failure)

@@ -5,18 +5,22 @@ import secrets
 from bridge.errors import Failure
 from bridge.limits import Roster
 from bridge.sessions.session import Session
+from bridge.sessions.shared import SharedSession
 from bridge.upstream.credentials import Caller
+from bridge.upstream.pool import Pool
 from bridge.upstream.server import Upstream
 
 
 class Registry:
-    def __init__(self, upstream: Upstream, roster: Roster) -> None:
+    def __init__(self, upstream: Upstream, roster: Roster, pool: Pool) -> None:
         self.upstream = upstream
         self.sessions: dict[str, Session] = {}
+        self.pool = pool
         self._roster = roster
 
     def create(self, caller: Caller) -> Session:
-        session = Session(self, secrets.token_urlsafe(24), caller)
+        session_id, single = secrets.token_urlsafe(24), self.upstream.settings.sharing == "single"
+        session = SharedSession(self, session_id, caller, self.pool) if single else Session(self, session_id, caller)
         if not self._roster.admit(session):
             text = f"all {self._roster.limit} sessions (--max-sessions) have calls in flight. Try again shortly."
             session.close(Failure("at_capacity", text))

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import time
+from collections.abc import Mapping
 from typing import Protocol
 
 from bridge.errors import Failure
@@ -61,6 +62,8 @@ class Session:
     revision = ""  # empty until `initialize`
     client_name = ""
     transport = "streamable-http"
+    opening = False  # the handshake is under way
+    pinned = False
 
     def __init__(self, home: Home, session_id: str, caller: Caller, epoch: int = 1) -> None:
         self.home = home
@@ -81,7 +84,7 @@ class Session:
 
     @property
     def busy(self) -> bool:
-        return bool(self.calls or self._asked) or (hasattr(self, "channel") and not self.revision)
+        return bool(self.calls or self._asked or self.opening)
 
     @property
     def listening(self) -> bool:
@@ -89,16 +92,19 @@ class Session:
 
     # From the client.
 
-    async def initialize(self, message: Message, credentials: Credentials) -> bytes:
+    async def initialize(self, message: Message, caller: Caller) -> bytes:
         hello = bytes(message.fields.get("params", b"{}"))
-        self.channel = Channel(self.upstream, self, hello, credentials, self.holder)
-        await self.channel.link.ready(credentials)
+        self.channel = Channel(self.upstream, self, hello, caller.credentials, self.holder)
+        self.opening = True
+        try:
+            await self.channel.link.ready(caller.credentials)
+        finally:
+            self.opening = False
         assert self.channel.link.greeting is not None
         return self._greet(message, self.channel.link.greeting.members)
 
-    def _greet(self, message: Message, result: dict[str, object] | rawjson.Members) -> bytes:
-        asked = rawjson.text(message.params.get("protocolVersion"))
-        self.revision = asked if asked in revisions.HANDSHAKE_REVISIONS else revisions.NEWEST_HANDSHAKE
+    def _greet(self, message: Message, result: Mapping[str, object]) -> bytes:
+        self.revision = revisions.agree(rawjson.text(message.params.get("protocolVersion")))
         self.client_name = rawjson.text(rawjson.members_or_none(message.params.get("clientInfo")).get("name"))[:100]
         self.log("session opened", client=self.client_name, revision=self.revision, transport=self.transport)
         return jsonrpc.result(message.id, {**result, "protocolVersion": self.revision})
@@ -143,11 +149,8 @@ class Session:
         for call in self.calls:
             if jsonrpc.same_id(call.message.id, request_id):
                 # The stream must end with a response: clients resume one that merely closes, for ever.
-                self._abort(call, Failure("cancelled", "the client cancelled the request"), message)
+                self.channel.cancel(call, Failure("cancelled", "the client cancelled the request"), message)
                 return
-
-    def _abort(self, call: SessionCall, failure: Failure, original: Message | None = None) -> None:
-        self.channel.cancel(call, failure, original)
 
     def listen(self, last: EventId | None) -> Stream:
         self.last_used = time.time()

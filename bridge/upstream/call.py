@@ -24,6 +24,7 @@ class Call:
     id = 0  # upstream; also its progress token there
     connection: Connection | None = None  # where it was last sent
     posting: asyncio.Task[None] | None = None
+    cancelling: asyncio.Task[Failure | None] | None = None  # tells the upstream
     resent = False
     asked = False  # the server asked the client something meanwhile
     done = False

@@ -29,6 +29,10 @@ class Owner(Protocol):
     @property
     def listening(self) -> bool: ...
 
+    @property
+    def pinned(self) -> bool:
+        """The connection must not be evicted, though it may have no call."""
+
     def notified(self, message: Message) -> None: ...
 
     def questioned(self, question: Question) -> None: ...
@@ -56,6 +60,10 @@ class Channel:
     def listening(self) -> bool:
         return self.owner.listening
 
+    @property
+    def pinned(self) -> bool:
+        return self.owner.pinned
+
     # From the client.
 
     def start(self, call: Call) -> None:
@@ -77,18 +85,14 @@ class Channel:
             raise outcome
         return outcome
 
-    def cancel(
-        self, call: Call, failure: Failure, original: Message | None = None
-    ) -> asyncio.Task[Failure | None] | None:
-        """End a call with `failure`. Returns the task that tells the upstream, if it needs telling."""
+    def cancel(self, call: Call, failure: Failure, original: Message | None = None) -> None:
+        """End a call with `failure`, and tell the upstream if it has the call."""
         if call.done:
-            return None
-        told = None
+            return
         if call.connection:
             cancellation = original or Message.of("notifications/cancelled", {"reason": failure.reason})
-            told = self.link.cancel(call.connection, cancellation.encode_params(requestId=call.id))
+            call.cancelling = self.link.cancel(call.connection, cancellation.encode_params(requestId=call.id))
         self._end(call, failure)
-        return told
 
     async def notify(self, message: Message, credentials: Credentials) -> None:
         connection = await self.link.ready(credentials)

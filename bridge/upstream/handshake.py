@@ -12,17 +12,27 @@ from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
 from bridge.wire.message import Message
 
+# For a conversation that belongs to no one client.
+OWN_HELLO = rawjson.encode(
+    {
+        "protocolVersion": revisions.NEWEST_HANDSHAKE,
+        "capabilities": {},
+        "clientInfo": {"name": "mcp-sse-bridge", "version": "1"},
+    }
+)
 _INITIALIZED = jsonrpc.notification("notifications/initialized")
 
 
 class Greeting:
     """An upstream's result for `initialize`."""
 
-    __slots__ = ("raw", "revision")
+    __slots__ = ("raw", "revision", "server_info")
 
     def __init__(self, result: Raw) -> None:
         self.raw = result.copy()
-        self.revision = rawjson.text(self.members.get("protocolVersion")) or revisions.OLDEST
+        members = self.members
+        self.revision = rawjson.text(members.get("protocolVersion")) or revisions.OLDEST
+        self.server_info = members.get("serverInfo")
 
     @property
     def members(self) -> rawjson.Members:
@@ -33,12 +43,6 @@ class Greeting:
         if feature is None:
             return rawjson.is_object(declared)
         return rawjson.value(rawjson.members_or_none(declared).get(feature)) is True
-
-
-def own_hello() -> bytes:
-    """For a conversation that belongs to no one client."""
-    client = {"name": "mcp-sse-bridge", "version": "1"}
-    return rawjson.encode({"protocolVersion": revisions.NEWEST_HANDSHAKE, "capabilities": {}, "clientInfo": client})
 
 
 async def shake_hands(connect: Callable[[], Connection], hello: bytes) -> tuple[Connection, Greeting]:

@@ -41,6 +41,9 @@ class User(Receiver, Protocol):
     @property
     def listening(self) -> bool: ...
 
+    @property
+    def pinned(self) -> bool: ...
+
     def reconnected(self) -> None: ...
 
 
@@ -65,7 +68,7 @@ class Link:
 
     @property
     def busy(self) -> bool:
-        return self.state is not State.READY or self._user.busy
+        return self.state is not State.READY or self._user.busy or self._user.pinned
 
     def _enter(self, state: State, work: Coroutine[Any, Any, Failure | None] | None = None) -> None:
         """The one place where the state changes."""

@@ -26,3 +26,18 @@ CLIENT_METHODS = READS | SETTERS | INTRODUCED_IN.keys() | {"initialize", "tools/
 
 # By capability.
 LIST_CHANGES = {name: f"notifications/{name}/list_changed" for name in ("tools", "prompts", "resources")}
+
+# The requests during which a server may ask the client something, and the parameter that names their subject.
+MAY_ASK = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+# What the stateless revision lacks. Its tasks are an extension, which differs from an old server's tasks.
+REMOVED = (
+    SETTERS
+    | {method for method in INTRODUCED_IN if "tasks/" in method}
+    | {"initialize", "ping", "notifications/elicitation/complete"}
+)
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+
+
+def agree(asked: str) -> str:
+    """The revision in which `initialize` is answered, whatever the upstream speaks."""
+    return asked if asked in HANDSHAKE_REVISIONS else NEWEST_HANDSHAKE

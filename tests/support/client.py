@@ -116,3 +116,35 @@ class Client:
 
     async def answer(self, question, result):
         return await self.post({"jsonrpc": "2.0", "id": question["id"], "result": result})
+
+
+META = "io.modelcontextprotocol/"
+ASKABLE = {"elicitation": {}, "sampling": {}, "roots": {}}
+
+
+class Modern(Client):
+    """Adds what revision 2026-07-28 wants on each request, unless the test says otherwise."""
+
+    def __init__(self, http, url, headers=None, capabilities=ASKABLE, name="modern"):
+        super().__init__(http, url, headers)
+        self.meta = {
+            META + "protocolVersion": "2026-07-28",
+            META + "clientInfo": {"name": name, "version": "1"},
+            META + "clientCapabilities": capabilities,
+        }
+
+    async def post(self, message, headers=None):
+        params = message.get("params", {})
+        meta = {key: value for key, value in {**self.meta, **params.get("_meta", {})}.items() if value is not None}
+        mirrored = {
+            "MCP-Protocol-Version": "2026-07-28",
+            "Mcp-Method": message["method"],
+            "Mcp-Name": params.get("name", params.get("uri")),
+        }
+        return await super().post({**message, "params": {**params, "_meta": meta}}, {**mirrored, **(headers or {})})
+
+
+def retry(original, asked, answers, id=2, **more):
+    """The request that answers an `input_required` response."""
+    state = {"requestState": asked["result"]["requestState"], "inputResponses": answers}
+    return {**original, "id": id, "params": {**original["params"], **state, **more}}

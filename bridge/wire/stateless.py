@@ -1,0 +1,157 @@
+"""Revision 2026-07-28: what makes a request valid, and how it differs from an old server's messages."""
+
+import base64
+import binascii
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from bridge.errors import Failure
+from bridge.wire import rawjson, revisions
+from bridge.wire.message import Message
+from bridge.wire.rawjson import Members
+
+_PREFIX = "io.modelcontextprotocol/"
+VERSION, CLIENT_INFO, CAPABILITIES = _PREFIX + "protocolVersion", _PREFIX + "clientInfo", _PREFIX + "clientCapabilities"
+LOG_LEVEL, SERVER_INFO, SUBSCRIPTION = _PREFIX + "logLevel", _PREFIX + "serverInfo", _PREFIX + "subscriptionId"
+_OWN_META = frozenset({VERSION, CLIENT_INFO, CAPABILITIES, LOG_LEVEL})
+_OWN_PARAMS = frozenset({"_meta", "inputResponses", "requestState"})
+
+_CACHEABLE = revisions.LISTS | {"resources/read", "server/discover"}
+_NEEDS = {"sampling/createMessage": "sampling", "elicitation/create": "elicitation", "roots/list": "roots"}
+_NO_INFO = b'{"name":"unknown","version":"0"}'
+_MAX_PROFILE = 1 << 18
+
+
+class Profile(NamedTuple):
+    """A client, as the handshake that the bridge makes for it."""
+
+    hello: bytes
+    capabilities: dict[str, Any]
+    can_be_asked: bool
+
+
+def selects(header: str | None, messages: list[Message]) -> bool:
+    if header and header not in revisions.HANDSHAKE_REVISIONS:
+        return True
+    return any(VERSION in message.meta or CAPABILITIES in message.meta for message in messages)
+
+
+def validate(headers: Mapping[str, str], message: Message, supported: tuple[str, ...]) -> tuple[Profile, str]:
+    """Checks headers, then version, then `_meta`. Returns the client and the log level that it asks for."""
+    meta = message.meta
+    header, version = headers.get("MCP-Protocol-Version"), rawjson.text(meta.get(VERSION))
+    if not header or (version and header != version):
+        raise _mismatch("MCP-Protocol-Version", f"_meta's {VERSION}")
+    if headers.get("Mcp-Method", "").strip() != message.method:
+        raise _mismatch("Mcp-Method", "the method")
+    key = revisions.MAY_ASK.get(message.method)
+    if key and key in message.params and _header_value(headers.get("Mcp-Name")) != rawjson.text(message.params[key]):
+        raise _mismatch("Mcp-Name", f"params.{key}")
+    if header != revisions.STATELESS:
+        text = f"a request without a session must be of revision {revisions.STATELESS}"
+        raise Failure("unsupported_version", text, supported=supported, requested=header[:64])
+    if not version or not rawjson.is_object(meta.get(CAPABILITIES)):
+        raise Failure("invalid_params", f"params._meta needs {VERSION} and {CAPABILITIES}")
+    if message.method in revisions.REMOVED:
+        raise Failure("method_not_found", f"revision {revisions.STATELESS} has no {message.method} here")
+    level = rawjson.text(meta[LOG_LEVEL]) if LOG_LEVEL in meta else ""
+    if LOG_LEVEL in meta and level not in revisions.LOG_LEVELS:
+        raise Failure("invalid_params", f"{LOG_LEVEL} must be one of {', '.join(revisions.LOG_LEVELS)}")
+    info = bytes(meta[CLIENT_INFO]) if rawjson.is_object(meta.get(CLIENT_INFO)) else _NO_INFO
+    if len(info) + len(meta[CAPABILITIES]) > _MAX_PROFILE:
+        raise Failure("request_too_large", f"the client's info and capabilities exceed {_MAX_PROFILE} bytes")
+    return _profile(info, bytes(meta[CAPABILITIES])), level
+
+
+@lru_cache(maxsize=32)
+def _profile(info: bytes, capabilities: bytes) -> Profile:
+    declared = rawjson.value(capabilities) or {}
+    hello = {"protocolVersion": revisions.NEWEST_HANDSHAKE, "capabilities": Raw(capabilities), "clientInfo": Raw(info)}
+    return Profile(
+        rawjson.encode(hello), declared, any(isinstance(declared.get(name), dict) for name in _NEEDS.values())
+    )
+
+
+def _mismatch(header: str, source: str) -> Failure:
+    return Failure("header_mismatch", f"the {header} header is missing, or differs from {source}")
+
+
+def _header_value(text: str | None) -> str | None:
+    text = text and text.strip()
+    if text and text.startswith("=?base64?") and text.endswith("?="):
+        try:
+            return base64.b64decode(text[9:-2], validate=True).decode()
+        except (binascii.Error, ValueError):
+            return None
+    return text
+
+
+def plain_params(message: Message, token: int = 0) -> dict[str, object]:
+    """The params without what only this revision knows, and with the upstream's progress token."""
+    params: dict[str, object] = {key: raw for key, raw in message.params.items() if key not in _OWN_PARAMS}
+    meta: dict[str, object] = {key: raw for key, raw in message.meta.items() if key not in _OWN_META}
+    if token:
+        meta["progressToken"] = token
+    if meta:
+        params["_meta"] = meta
+    return params
+
+
+def result(
+    method: str, content: Mapping[str, Any], server_info: Raw | None, kind: str = "complete"
+) -> dict[str, object]:
+    translated: dict[str, object] = {**content, "resultType": kind}
+    if server_info:
+        translated["_meta"] = {**rawjson.members_or_none(content.get("_meta")), SERVER_INFO: server_info}
+    if kind == "complete" and method in _CACHEABLE:
+        # An old server promises nothing about freshness, and may answer each caller differently.
+        translated.update(ttlMs=0, cacheScope="private")
+    return translated
+
+
+def error(request: Message, upstream_error: Raw) -> tuple[object, Failure | None]:
+    """The error for the client, and a failure if it needs an HTTP status of its own."""
+    fields = rawjson.members_or_none(upstream_error)
+    code, data = rawjson.value(fields.get("code")), rawjson.members_or_none(fields.get("data"))
+    if code == -32601:
+        return upstream_error, Failure("method_not_found", "")
+    if code == -32002:
+        named = {"data": {"uri": request.params["uri"], **data}} if "uri" in request.params else {}
+        return {**fields, "code": -32602, **named}, None
+    if code == -32042:
+        asked = rawjson.value(data.get("elicitations"))
+        urls = [item.get("url") for item in asked if isinstance(item, dict)] if isinstance(asked, list) else []
+        text = f"the server wants the user to open {' and '.join(map(ascii, urls)) or 'a URL'} first. Then try again."
+        return Failure("url_elicitation_required", text, elicitations=data.get("elicitations", [])).as_error(), None
+    return upstream_error, None
+
+
+def missing_capability(question: Message, declared: dict[str, Any]) -> dict[str, Any] | None:
+    """What the client would have to declare to be asked this. Raises KeyError if no client can be."""
+    name, feature = _NEEDS[question.method], None
+    if name == "elicitation":
+        feature = "url" if rawjson.text(question.params.get("mode")) == "url" else "form"
+    elif name == "sampling" and "tools" in question.params:
+        feature = "tools"
+    has = declared.get(name)
+    if not isinstance(has, dict):
+        return {name: {feature: {}} if feature in ("url", "tools") else {}}
+    # An elicitation capability that names no mode means forms.
+    if feature is None or feature in has or (feature == "form" and "url" not in has):
+        return None
+    return {name: {feature: {}}}
+
+
+def deliverable(greeting: Members, *, logs: bool, changes: bool = True) -> dict[str, object]:
+    """The server's capabilities, less what cannot reach a client that has no channel of its own."""
+    capabilities: dict[str, object] = {}
+    for name, raw in rawjson.members_or_none(greeting.get("capabilities")).items():
+        if name in revisions.LIST_CHANGES and not changes:
+            features = rawjson.members_or_none(raw)
+            capabilities[name] = {key: features[key] for key in features if key not in ("listChanged", "subscribe")}
+        elif name != "tasks" and (logs or name != "logging"):
+            capabilities[name] = raw
+    return capabilities

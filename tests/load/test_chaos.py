@@ -1,0 +1,181 @@
+"""100 clients of both eras, while the upstream is killed and sockets on both sides are cut. `make chaos` runs it long."""
+
+import asyncio
+import os
+import random
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from bridge.errors import Failure
+from tests.support.client import Client, Modern, notification, reason, retry, tool, until
+from tests.support.processes import free_port
+
+CALLS, CLIENTS, SEED = int(os.environ.get("CHAOS_CALLS", 5000)), 100, int(os.environ.get("CHAOS_SEED", 1))
+CALLS_BETWEEN_CUTS, CALLS_BETWEEN_KILLS = 20, 2000
+HUNG = 25  # seconds, and far below every timeout of the bridge: no call may need one of those to end
+CUT = (aiohttp.ClientError, ConnectionError)
+
+
+class Cutter:
+    """A TCP proxy that breaks a connection on request."""
+
+    def __init__(self, target):
+        self.target, self.port, self.open = target, free_port(), {}
+
+    async def start(self):
+        self.server = await asyncio.start_server(self.relay, "127.0.0.1", self.port, backlog=1024)
+        return self
+
+    async def relay(self, reader, writer):
+        async def pump(source, sink):
+            try:
+                while data := await source.read(65536):
+                    sink.write(data)
+            except ConnectionError:
+                pass
+            finally:
+                sink.close()
+
+        try:
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
+        except OSError:
+            writer.close()
+            return
+        self.open[writer] = far_writer
+        await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
+        del self.open[writer]
+
+    def cut(self, chance):
+        if self.open:
+            for writer in chance.choice(list(self.open.items())):
+                writer.transport.abort()
+
+
+class Run:
+    def __init__(self):
+        self.counts, self.finished = Counter(), 0
+
+    def check(self, nonce, seen):
+        self.counts["misrouted"] += seen != nonce
+
+    def judge(self, nonce, asks, response):
+        if "error" in response:
+            self.counts["lost" if reason(response) == "result_gone" else reason(response)] += 1
+        else:
+            self.counts["results"] += 1
+            self.check(nonce, response["result"]["nonce"])
+            if asks:
+                self.check({"content": nonce}, response["result"]["answer"])
+
+    async def with_session(self, client, message, nonce):
+        last_id = reply = None
+        while True:
+            try:
+                reply = await (client.listen(last_id) if last_id else client.post(message))
+                while received := await reply.next():
+                    if "method" not in received:
+                        return received
+                    self.check(nonce, received["params"]["nonce"])
+                    if "id" in received:
+                        await persist(client.answer, received, {"content": nonce})
+            except CUT:
+                pass
+            last_id = (reply and reply.last_id) or last_id
+            if not last_id:
+                return None
+            self.counts["resumed"] += 1
+
+    async def without_session(self, client, message, nonce):
+        try:
+            *progress, response = await (await client.post(message)).all()
+            for note in progress:
+                self.check(nonce, note["params"]["nonce"])
+            if response.get("result", {}).get("resultType") == "input_required":
+                self.check([nonce], list(response["result"]["inputRequests"]))
+                return await client.ask(retry(message, response, {nonce: {"content": nonce}}))
+        except CUT:
+            return None
+        return response
+
+    async def work(self, number, client):
+        chance, modern = random.Random(f"{SEED} {number}"), isinstance(client, Modern)
+        for step in range(CALLS // CLIENTS):
+            nonce, asks = f"{number}-{step}", chance.random() < 0.1
+            arguments = {"nonce": nonce, "asks": asks, "takes": chance.random() / 50}
+            message = tool("work", arguments, token="t" if asks or chance.random() < 0.5 else None)
+            try:
+                async with asyncio.timeout(HUNG):
+                    response = await (self.without_session if modern else self.with_session)(client, message, nonce)
+            except TimeoutError:
+                self.counts["hung"] += 1
+            else:
+                self.judge(nonce, asks, response) if response else self.counts.update(["cut, not resumable"])
+                if not response and not modern:  # that call lives on, and its question would come to the next
+                    await persist(client.post, notification("notifications/cancelled", requestId=1))
+            self.finished += 1
+
+
+async def persist(action, *args):
+    while True:
+        try:
+            return await action(*args)
+        except CUT:
+            await asyncio.sleep(0.01)
+
+
+async def test_chaos(spawn, embed, tmp_path):
+    port, chance, run = free_port(), random.Random(SEED), Run()
+    server = spawn(sys.executable, Path(__file__).with_name("chaos_server.py"), port, tmp_path / "runs", port=port)
+    behind = await Cutter(port).start()
+    bridge = await embed(url=f"http://127.0.0.1:{behind.port}/sse", idle_timeout=2)
+    before = await Cutter(bridge.settings.port).start()
+
+    def resources():
+        return {
+            "tasks": len(asyncio.all_tasks()),
+            "files": psutil.Process().num_fds(),
+            "bytes": bridge.upstream.budget.used,
+        }
+
+    async def every(calls, harm):
+        for due in range(calls, CALLS, calls):
+            await until(lambda due=due: run.finished >= due, None)
+            await harm()
+
+    async def cut():
+        chance.choice([before, before, behind]).cut(chance)
+
+    async def restart():
+        server.kill()
+        await asyncio.to_thread(server.start)
+        run.counts["kills"] += 1
+
+    at_first, url = resources(), f"http://127.0.0.1:{before.port}/mcp"
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        sessions = [await Client(http, url).initialize() for _ in range(CLIENTS // 2)]
+        clients = sessions + [Modern(http, url, {"X-API-Key": str(number)}) for number in range(CLIENTS // 2)]
+        await asyncio.gather(
+            every(CALLS_BETWEEN_CUTS, cut), every(CALLS_BETWEEN_KILLS, restart), *map(run.work, range(CLIENTS), clients)
+        )
+        for client in sessions:
+            await persist(client.send, "DELETE")
+    for call in list(bridge.site.parking.calls.values()):  # as --input-timeout would, in ten minutes
+        call.abandon(Failure("input_timeout", ""))
+
+    runs = Counter((tmp_path / "runs").read_text().split())
+    run.counts["run twice"] = runs.total() - len(runs)
+    print(f"\n{run.finished} calls: {dict(run.counts)}", file=sys.__stdout__)
+    assert [run.counts[name] for name in ("hung", "misrouted", "run twice", "lost")] == [0, 0, 0, 0]
+    assert run.counts["results"] > CALLS * 0.8
+    assert min(run.counts[name] for name in ("resumed", "upstream_lost", "kills")) > 0
+    with suppress(TimeoutError):
+        await until(lambda: resources() == at_first)
+    assert resources() == at_first
+    assert (bridge.site.pool.groups, bridge.site.registry.sessions) == ({}, {})
+    for cutter in (before, behind):
+        cutter.server.close()
