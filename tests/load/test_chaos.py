@@ -1,4 +1,4 @@
-"""100 clients of both eras, while the upstream is killed and sockets on both sides are cut. `make chaos` runs it long."""
+"""100 clients of both eras, while the upstream is killed and sockets on both sides are cut."""
 
 import asyncio
 import os
@@ -61,7 +61,9 @@ class Run:
         self.counts, self.finished = Counter(), 0
 
     def check(self, nonce, seen):
-        self.counts["misrouted"] += seen != nonce
+        if seen != nonce:
+            self.counts["misrouted"] += 1
+            print("expected", nonce, "and got", seen, file=sys.__stdout__)
 
     def judge(self, nonce, asks, response):
         if "error" in response:
@@ -72,6 +74,15 @@ class Run:
             if asks:
                 self.check({"content": nonce}, response["result"]["answer"])
 
+    async def react(self, client, received, nonce):
+        if received["method"] == "notifications/progress":
+            self.check(nonce, received["params"]["nonce"])
+        elif "id" in received:
+            # The old stream does not say which call asks, so it may be this session's previous one.
+            asker = received["params"]["nonce"]
+            self.check(nonce.split("-")[0], asker.split("-")[0])
+            await persist(client.answer, received, {"content": asker})
+
     async def with_session(self, client, message, nonce):
         last_id = reply = None
         while True:
@@ -80,11 +91,12 @@ class Run:
                 while received := await reply.next():
                     if "method" not in received:
                         return received
-                    self.check(nonce, received["params"]["nonce"])
-                    if "id" in received:
-                        await persist(client.answer, received, {"content": nonce})
+                    await self.react(client, received, nonce)
             except CUT:
                 pass
+            finally:
+                if reply:
+                    reply.response.release()
             last_id = (reply and reply.last_id) or last_id
             if not last_id:
                 return None
@@ -106,7 +118,7 @@ class Run:
         chance, modern = random.Random(f"{SEED} {number}"), isinstance(client, Modern)
         for step in range(CALLS // CLIENTS):
             nonce, asks = f"{number}-{step}", chance.random() < 0.1
-            arguments = {"nonce": nonce, "asks": asks, "takes": chance.random() / 50}
+            arguments = {"nonce": nonce, "asks": asks, "takes": chance.random() / 4}
             message = tool("work", arguments, token="t" if asks or chance.random() < 0.5 else None)
             try:
                 async with asyncio.timeout(HUNG):
@@ -115,7 +127,7 @@ class Run:
                 self.counts["hung"] += 1
             else:
                 self.judge(nonce, asks, response) if response else self.counts.update(["cut, not resumable"])
-                if not response and not modern:  # that call lives on, and its question would come to the next
+                if not response and not modern:
                     await persist(client.post, notification("notifications/cancelled", requestId=1))
             self.finished += 1
 
