@@ -5,7 +5,7 @@ PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run test test-node lint fuzz chaos
+.PHONY: run test test-node lint fuzz chaos image
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@$(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -46,3 +46,6 @@ fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
 
 chaos: .venv/test-ready ## The long form of the chaos test
 	CHAOS_CALLS=100000 $(BIN)/pytest tests/load/test_chaos.py --timeout 3000 --show-capture=no -q -rP
+
+image: ## Builds the image with buildah or docker, and makes a call through it
+	tests/deploy/image.sh

@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 
 from aiohttp import web
 
-from bridge.errors import UsageError
-from bridge.front import mcp
-from bridge.front.site import Site
+from bridge.front import cors, mcp, oauth
+from bridge.front.exchange import handler, plain_handler
+from bridge.front.guard import Guard
 from bridge.limits import Budget, Roster
 from bridge.logs import server_logger
-from bridge.ops import health
+from bridge.ops import health, listings, metrics
+from bridge.sessions.site import Site
 from bridge.settings import Settings
-from bridge.upstream.server import MAX_HEADER, Upstream
+from bridge.upstream.network import MAX_HEADER
+from bridge.upstream.server import Upstream
 
 SITES = web.AppKey("sites", list[Site])
 
@@ -27,19 +30,23 @@ _SERVER_OPTIONS = {
 
 def create_app(settings: Settings) -> web.Application:
     """An aiohttp application that serves `settings`. Its shutdown drains calls."""
-    if not settings.url:
-        raise UsageError("no upstream: give the old server's SSE URL, such as http://localhost:8000/sse")
     budget = Budget(settings.max_buffered)
-    connections, session_roster = Roster(settings.max_connections), Roster(settings.max_sessions)
-    upstreams = [Upstream("", settings, budget, connections)]
-    sites = [Site(upstream, session_roster) for upstream in upstreams]
+    connections, sessions = Roster(settings.max_connections), Roster(settings.max_sessions)
+    upstreams = [Upstream(name, own, budget, connections) for name, own in settings.by_upstream().items()]
+    sites = [Site(upstream, sessions) for upstream in upstreams]
 
     app = web.Application(handler_args=_SERVER_OPTIONS)
     app[SITES] = sites
     for site in sites:
-        for path in ("/mcp", "/mcp/"):
-            app.router.add_route("*", site.prefix + path, site.handler(mcp.serve))
-    app.router.add_get("/health", health.handler(sites))
+        _add_site(app.router, site, at_root=not site.prefix or len(sites) == 1)
+    guard = Guard(upstreams[0])
+    for path, serve, admin in (
+        ("/health", health.health, False),
+        ("/ready", health.ready, False),
+        ("/sessions", listings.sessions, True),
+        ("/metrics", metrics.metrics, True),
+    ):
+        app.router.add_get(path, plain_handler(guard, partial(serve, sites), admin=admin))
 
     async def run_upstreams(_: web.Application) -> AsyncIterator[None]:
         for upstream in upstreams:
@@ -48,9 +55,25 @@ def create_app(settings: Settings) -> web.Application:
         for upstream in upstreams:
             await upstream.close()
 
+    app.on_response_prepare.append(cors.add_headers)
     app.cleanup_ctx.append(run_upstreams)
     app.on_shutdown.append(drain)
     return app
+
+
+def _add_site(router: web.UrlDispatcher, site: Site, at_root: bool) -> None:
+    guard, prefix = Guard(site.upstream), site.prefix
+    for path in ("/mcp", "/mcp/"):
+        router.add_route("*", prefix + path, handler(site, guard, mcp.serve, prefix + "/mcp"))
+    router.add_get(prefix + "/tools", plain_handler(guard, partial(listings.tools, site), admin=True))
+
+    documents = {oauth.RESOURCE_METADATA + prefix + "/mcp": partial(oauth.protected_resource, site, prefix + "/mcp")}
+    if at_root:
+        documents[oauth.RESOURCE_METADATA] = partial(oauth.protected_resource, site, prefix + "/mcp")
+        documents["/.well-known/oauth-authorization-server"] = partial(oauth.authorization_server, site)
+    for path, serve in documents.items():
+        for method in ("GET", "OPTIONS"):
+            router.add_route(method, path, plain_handler(guard, serve))
 
 
 async def drain(app: web.Application) -> None:

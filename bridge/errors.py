@@ -22,6 +22,7 @@ REASONS: dict[str, tuple[int, int]] = {
     "missing_capability": (400, -32021),
     "unsupported_version": (400, -32022),
     "url_elicitation_required": (200, -31011),
+    "no_metadata": (404, -31012),
     # The upstream's fault.
     "upstream_unreachable": (502, -31020),
     "upstream_untrusted": (502, -31021),

@@ -2,7 +2,8 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
 from yarl import URL
@@ -11,6 +12,12 @@ from bridge.errors import UsageError
 
 T = TypeVar("T")
 
+NAME = r"[A-Za-z0-9_-]+"
+ROUTES = ("mcp", "sse", "messages", "health", "ready", "sessions", "tools", "metrics")
+# Each belongs to one hop, or to the bridge itself.
+_NEVER_FORWARDED = re.compile(
+    r"(?i)host|connection|upgrade|te|expect|transfer-encoding|content-.*|accept(-encoding)?|mcp-session-id|x-session-id|mcp-bridge-.*"
+)
 _UNITS = {
     "": 1,
     "b": 1,
@@ -38,19 +45,29 @@ class Settings:
 
     host: str = _setting("127.0.0.1", "Listen", "Address to listen on.")
     port: int = _setting(3000, "Listen", "Port to listen on; 0 takes a free one.")
+    public_url: str | None = _setting(None, "Listen", "The URL under which clients reach the bridge, behind a proxy.")
+    tls_cert: str | None = _setting(None, "Listen", "PEM certificate chain, to serve https.")
+    tls_key: str | None = _setting(None, "Listen", "Its PEM key, unless that is in the same file.")
     log_level: Literal["debug", "info", "warning", "error"] = _setting(
         "info", "Listen", "At debug, payloads are logged too."
     )
     log_format: Literal["text", "json"] = _setting("text", "Listen", "Form of the log on standard error.")
     drain_timeout: float = _setting(25, "Listen", "How long calls may take to finish at shutdown.")
 
+    token: tuple[str, ...] = _setting(_NONE, "Guard", "A bearer token that clients must send.", own=True)
+    admin_token: str | None = _setting(
+        None, "Guard", "Opens /sessions, /tools and /metrics to requests that are not local."
+    )
     allow_origin: tuple[str, ...] = _setting(_NONE, "Guard", "A web origin that may use the bridge, beside loopback.")
     allow_host: tuple[str, ...] = _setting(_NONE, "Guard", "A Host that a loopback listener answers to.")
 
     upstream_header: tuple[str, ...] = _setting(_NONE, "Upstream", "'Name: value', sent with every request.", own=True)
+    upstream_ca: str | None = _setting(None, "Upstream", "PEM file of a private CA to trust as well.", own=True)
+    upstream_insecure: bool = _setting(False, "Upstream", "Do not verify the server's certificate.", own=True)
     messages_url: str | None = _setting(
         None, "Upstream", "Origin and path for POSTs, in place of the server's.", own=True
     )
+    forward_header: tuple[str, ...] = _setting(_NONE, "Upstream", "Another header of a client's to pass on.", own=True)
     forward_auth: bool = _setting(True, "Upstream", "Pass on a client's Authorization and X-API-Key.", own=True)
     forward_query: bool = _setting(True, "Upstream", "Pass on the query of a client's URL.", own=True)
     forward_cancel: bool = _setting(True, "Upstream", "Tell the server of cancelled calls.", own=True)
@@ -82,9 +99,40 @@ class Settings:
     session_ttl: float = _setting(86400, "Time", "An unused session ends.", own=True)
     keepalive: float = _setting(15, "Time", "Longest silence on a client's stream.", own=True)
 
+    # By name, each with its `url` and any settings of its own.
+    upstreams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             check(setting.name, getattr(self, setting.name))
+        if self.tls_key and not self.tls_cert:
+            raise UsageError("--tls-key needs --tls-cert")
+
+    @property
+    def public_base(self) -> str | None:
+        return self.public_url and str(URL(self.public_url).with_user(None).with_query(None)).rstrip("/").removesuffix(
+            "/mcp"
+        )
+
+    def by_upstream(self) -> dict[str, "Settings"]:
+        """The settings in force for each upstream. The one at the top level has the name ""."""
+        found = {"": self} if self.url else {}
+        for name, own in self.upstreams.items():
+            if not re.fullmatch(NAME, name) or name in ROUTES:
+                problem = (
+                    f"collides with the route /{name}" if name in ROUTES else "may hold only A-Z, a-z, 0-9, - and _"
+                )
+                raise UsageError(f"the upstream name {name!r} {problem}")
+            if not own.get("url"):
+                raise UsageError(f"[upstreams.{name}] needs a url")
+            found[name] = replace(self, upstreams={}, **own)
+        if not found:
+            raise UsageError(
+                "no upstream: give the old server's SSE URL, such as http://localhost:8000/sse, or --config"
+            )
+        if "" in found and "default" in found:
+            raise UsageError("the upstream name 'default' stands for the top-level url in logs and metrics")
+        return found
 
 
 def check(name: str, content: Any) -> None:
@@ -111,6 +159,12 @@ def _problem(name: str, content: Any) -> str | None:
         re.fullmatch(_HEADER_NAME, header, re.ASCII) for header in content
     ):
         return "must be the name of a header"
+    if name == "forward_header" and any(map(_NEVER_FORWARDED.fullmatch, content)):
+        return "names a header that the bridge sets itself"
+    if name.endswith("token") and not all(
+        re.fullmatch(r"[!-~]+", token) for token in ([content] if name == "admin_token" else content)
+    ):
+        return "must not be empty, and may hold no space and only ASCII"
     return None
 
 

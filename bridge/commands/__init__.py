@@ -19,7 +19,7 @@ app = App(name="mcp-sse-bridge", help_format="plaintext", result_action="return_
 
 
 @app.default
-def _serve(url: str | None = None, /, *, options: ServeFlags = None) -> None:
+def _serve(url: str | None = None, /, *, config: str | None = None, options: ServeFlags = None) -> None:
     """Give an SSE-only MCP server a Streamable HTTP endpoint.
 
     `mcp-sse-bridge http://localhost:8000/sse` serves http://127.0.0.1:3000/mcp.
@@ -32,8 +32,10 @@ def _serve(url: str | None = None, /, *, options: ServeFlags = None) -> None:
     ----------
     url
         The old server's SSE URL.
+    config
+        A TOML file of settings, with an [upstreams.NAME] table for each further server.
     """
-    run(serve(sources.load(given(options, url=url))))
+    run(serve(sources.load(given(options, url=url), config)))
 
 
 @app.command(name="demo")

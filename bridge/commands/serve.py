@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import signal
+import ssl
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -17,7 +18,7 @@ from bridge import logs
 from bridge.app import SITES, create_app, drain
 from bridge.errors import UsageError
 from bridge.logs import log
-from bridge.settings import Settings
+from bridge.settings import Settings, is_loopback
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
     logs.configure(settings.log_level, settings.log_format)
     app = create_app(settings)
     _raise_file_limit(settings.max_connections)
+    _warn_if_open(app)
     signals = _catch_signals()
     runner = web.AppRunner(app, shutdown_timeout=1)
     await runner.setup()
@@ -54,8 +56,9 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
 
 
 async def _listen(runner: web.AppRunner, settings: Settings) -> str:
+    tls = _tls(settings)
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
+        await web.TCPSite(runner, settings.host, settings.port, backlog=4096, ssl_context=tls).start()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
@@ -63,19 +66,47 @@ async def _listen(runner: web.AppRunner, settings: Settings) -> str:
             f"cannot listen on {settings.host}:{settings.port}: {cause}. Choose another with {flag}."
         ) from None
     host = "127.0.0.1" if settings.host in ("0.0.0.0", "") else "::1" if settings.host == "::" else settings.host
-    return str(URL.build(scheme="http", host=host, port=runner.addresses[0][1]))
+    return str(URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1]))
+
+
+def _tls(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt
+    except OSError as error:
+        raise UsageError(
+            f"cannot load --tls-cert and --tls-key as a PEM certificate and its plain key: {error}"
+        ) from None
+    return context
+
+
+def _warn_if_open(app: web.Application) -> None:
+    for site in app[SITES]:
+        upstream, settings = site.upstream, site.settings
+        if (upstream.headers or upstream.url.query_string) and not settings.token and not is_loopback(settings.host):
+            log.warning(
+                "anyone who can reach this port can use the upstream with the bridge's credentials: set --token",
+                upstream=upstream.label,
+            )
 
 
 def _announce(app: web.Application, settings: Settings, base: str, epilogue: Callable[[str], str] | None) -> None:
-    served = {site: f"{base}{site.prefix}/mcp" for site in app[SITES]}
+    served = {site: f"{settings.public_base or base}{site.prefix}/mcp" for site in app[SITES]}
     if settings.log_format == "json":
         for site, url in served.items():
             log.info("listening", host=settings.host, url=url, upstream=site.upstream.shown)
         return
-    entries = {site.upstream.name or "bridge": {"type": "http", "url": url} for site, url in served.items()}
+    entries = {site.upstream.name or "bridge": _entry(url, site.settings) for site, url in served.items()}
     lines = [f"Listening on {url}\n    upstream {site.upstream.shown}" for site, url in served.items()]
     lines += ["Client entry:", "    " + json.dumps({"mcpServers": entries})]
     print("\n".join(lines + ([epilogue(base)] if epilogue else [])), flush=True)
+
+
+def _entry(url: str, settings: Settings) -> dict[str, object]:
+    headers = {"headers": {"Authorization": "Bearer YOUR_TOKEN"}} if settings.token else {}
+    return {"type": "http", "url": url, **headers}
 
 
 def _catch_signals() -> asyncio.Queue[None]:

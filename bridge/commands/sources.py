@@ -1,8 +1,12 @@
-"""Gathers settings from flags, the environment and the file."""
+"""Gathers settings. A flag beats the environment, which beats the file's top level."""
 
+import difflib
 import os
-from collections.abc import Callable, Mapping
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
@@ -14,27 +18,86 @@ PREFIX = "MCPBRIDGE_"
 FIELDS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 # The SDKs' names for two settings.
 SHORTHANDS = {"stateless": ("sessions", "never"), "json_response": ("reply", "json")}
+_PATHS = ("tls_cert", "tls_key", "upstream_ca")
 
 
-def load(flags: Mapping[str, Any]) -> Settings:
-    return Settings(**{**_environment(), **_converted(flags, lambda name: "--" + name.replace("_", "-"))})
+def load(flags: Mapping[str, Any], config: str | None = None) -> Settings:
+    config = config or os.environ.get(PREFIX + "CONFIG")
+    from_file = _file(Path(config)) if config else {}
+    from_flags = _converted(flags, lambda name: "the URL" if name == "url" else "--" + name.replace("_", "-"))
+    return Settings(**{**from_file, **_environment(), **from_flags})
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8. Save it with the encoding UTF-8.") from None
+
+
+def is_list(name: str) -> bool:
+    return name in FIELDS and get_origin(FIELDS[name].type) is tuple
 
 
 def _environment() -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name in (*FIELDS, *SHORTHANDS):
-        if text := os.environ.get(PREFIX + name.upper(), "").strip():
-            given[name] = text
-            if is_list(name) and text.startswith("[") and not text.startswith("[:"):
-                try:
-                    given[name] = msgspec.json.decode(text)
-                except msgspec.DecodeError:
-                    raise UsageError(f"{PREFIX}{name.upper()} must be one value or a JSON array") from None
+        text = os.environ.get(PREFIX + name.upper())
+        # Empty means unset, except that a secret that failed to arrive must not leave the bridge open.
+        if text is None or (not text.strip() and name != "token"):
+            continue
+        given[name] = text
+        if is_list(name) and re.match(r"\s*\[\s*[^\s\da-f:]", text):  # not an IPv6 address
+            try:
+                given[name] = msgspec.json.decode(text)
+            except msgspec.DecodeError:
+                raise UsageError(f"{PREFIX}{name.upper()} must be one value or a JSON array") from None
     return _converted(given, lambda name: PREFIX + name.upper())
 
 
-def is_list(name: str) -> bool:
-    return name in FIELDS and get_origin(FIELDS[name].type) is tuple
+def _file(path: Path) -> dict[str, Any]:
+    try:
+        top = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    tables = top.pop("upstreams", {})
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise UsageError(f"{path}: each upstream needs a table with a name, such as [upstreams.docs]")
+    own = [name for name, setting in FIELDS.items() if setting.metadata["own"]]
+    values = _table(path, "", top, [*FIELDS, "upstreams"])
+    values["upstreams"] = {name: _table(path, f"upstreams.{name}.", table, own) for name, table in tables.items()}
+    return values
+
+
+def _table(path: Path, place: str, table: dict[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    known = [*known, *SHORTHANDS]
+
+    def source(key: str) -> str:
+        return f"{path}: {place}{key}"
+
+    for key in table:
+        if key in FIELDS and key not in known:
+            raise UsageError(f"{source(key)} applies to the whole bridge. Move it above the first table.")
+        if key not in known:
+            (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
+            raise UsageError(f"{source(key)} is not a setting. Did you mean {nearest}?")
+    values = _converted({key: _expanded(content, source(key)) for key, content in table.items()}, source)
+    return {key: str(path.parent / content) if key in _PATHS else content for key, content in values.items()}
+
+
+def _expanded(content: Any, source: str) -> Any:
+    def variable(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:]
+        if match[2] not in os.environ:
+            raise UsageError(f"{source} uses ${{{match[2]}}}, which is not set")
+        return os.environ[match[2]]
+
+    if isinstance(content, list):
+        return [_expanded(item, source) for item in content]
+    return re.sub(r"(\$)?\$\{([^}]*)\}", variable, content) if isinstance(content, str) else content
 
 
 def _converted(given: Mapping[str, Any], source: Callable[[str], str]) -> dict[str, Any]:
@@ -55,20 +118,21 @@ def _converted(given: Mapping[str, Any], source: Callable[[str], str]) -> dict[s
 
 def _convert(name: str, content: Any) -> Any:
     setting = FIELDS[name]
+    kind: Any = setting.type
     if isinstance(content, str):
         content = content.strip()
         if setting.metadata["size"]:
             content = parse_size(content)
         elif is_list(name):
             content = [content]
-        elif (
-            (choices := get_args(setting.type))
-            and get_origin(setting.type) is Literal
-            and content.lower() not in choices
-        ):
-            raise ValueError("expected one of " + ", ".join(choices))
-        elif get_origin(setting.type) is Literal:
+        elif get_origin(kind) is Literal:
             content = content.lower()
-    converted = msgspec.convert(content, setting.type, strict=False)
+            if content not in get_args(kind):
+                raise ValueError("expected one of " + ", ".join(get_args(kind)))
+        elif kind is not str and type(None) in get_args(kind):
+            kind = str  # else "null" would be read as None
+    converted = msgspec.convert(content, kind, strict=False)
+    if is_list(name):
+        converted = tuple(item.strip() for item in converted)
     check(name, converted)
     return converted

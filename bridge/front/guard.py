@@ -1,63 +1,110 @@
 """Decides whether a request may come in, and who it is from."""
 
+import hmac
+from collections.abc import Iterable
+from typing import NoReturn
+
 from aiohttp import web
-from multidict import istr
+from multidict import CIMultiDictProxy, istr
 from yarl import URL
 
 from bridge.errors import Failure
+from bridge.front.cors import ALLOWED_ORIGIN
 from bridge.settings import is_loopback
-from bridge.upstream.credentials import Caller, Credentials
+from bridge.upstream.credentials import AUTH_HEADERS, Caller, Credentials, Headers
 from bridge.upstream.server import Upstream
 from bridge.wire import urls
 
+_TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 _SESSION_PARAMETERS = ("sessionId",)
 
 
 class Guard:
     def __init__(self, upstream: Upstream) -> None:
         self._settings = settings = upstream.settings
-        forwards = settings.sharing != "single"
-        names = ("Authorization", "X-API-Key") if settings.forward_auth and forwards else ()
-        self._forwarded = [istr(name) for name in names if name not in upstream.headers]  # the operator's win
-        self._forwards_query = settings.forward_query and forwards
-        self._may_be_local = is_loopback(settings.host) and not settings.allow_host
         self._origins = {_origin(origin) or origin for origin in settings.allow_origin}
-        self._hosts = {_host(host) for host in settings.allow_host}
-        self._checks_host = is_loopback(settings.host) and "*" not in self._hosts
+        self._hosts = {_host(host) for host in (*settings.allow_host, settings.public_url) if host}
+        self._checks_host = is_loopback(settings.host) and "*" not in settings.allow_host
         self._good_host: str | None = None
+        self._may_be_local = is_loopback(settings.host) and not self._hosts
+
+        forwards = settings.sharing != "single"
+        names = {
+            name.lower(): name for name in (*(AUTH_HEADERS if settings.forward_auth else ()), *settings.forward_header)
+        }
+        if settings.token:
+            names.pop("authorization", None)
+        # The operator's values win, so a client's are not even looked at.
+        self._forwarded = [istr(name) for name in names.values() if forwards and name not in upstream.headers]
+        self._forwards_query = settings.forward_query and forwards
 
     def check_place(self, request: web.Request) -> None:
         """Keeps out foreign web pages, also those that point their own name at this machine."""
         origin = request.headers.get("Origin")
-        if origin is not None and not self.allows_origin(origin):
-            raise Failure("origin_refused", "this Origin is not allowed. Add it with --allow-origin.")
+        if origin is not None:
+            if not self._allows(origin):
+                raise Failure("origin_refused", "this Origin is not allowed. Add it with --allow-origin.")
+            request[ALLOWED_ORIGIN] = origin
         host = request.headers.get("Host", "")
         if self._checks_host and host != self._good_host:
             if not (is_loopback(_host(host)) or _host(host) in self._hosts):
                 raise Failure("host_refused", "this Host is not allowed. Add it with --allow-host.")
             self._good_host = host
 
-    def allows_origin(self, origin: str) -> bool:
+    def identify(self, request: web.Request) -> Caller:
+        settings, headers = self._settings, request.headers
+        binding: tuple[str, ...] = ()
+        if settings.token:
+            binding = (_bearer(request, settings.token) or _refuse("one of the bridge's tokens (--token)"),)
+        if settings.caller_header:
+            named = tuple(",".join(headers.getall(name, ())) for name in settings.caller_header)
+            binding += named if any(named) else ()
+        return Caller(self._credentials(request), binding, request.remote or "", self._is_local(request))
+
+    def identify_operator(self, request: web.Request) -> Caller:
+        token = self._settings.admin_token
+        if token and _bearer(request, [token]):
+            return Caller(binding=(token,))
+        if not self._is_local(request):
+            _refuse("the admin token (--admin-token), since it is not local")
+        return Caller(self._credentials(request), local=True)
+
+    def _allows(self, origin: str) -> bool:
         normal = _origin(origin)
-        return bool(self._origins & {"*", normal or origin}) or bool(normal and is_loopback(URL(normal).host or ""))
+        listed = "*" in self._origins or (normal or origin) in self._origins
+        return origin.isascii() and (listed or is_loopback(_host(normal)))
 
-    def admit(self, request: web.Request) -> Caller:
-        self.check_place(request)
-        headers = request.headers
-        forwarded = tuple((name, content) for name in self._forwarded for content in headers.getall(name, ()))
-        query = _own_query(request.rel_url.raw_query_string) if self._forwards_query else ""
-        named = tuple(",".join(headers.getall(name, ())) for name in self._settings.caller_header)
-        return Caller(
-            Credentials(forwarded, query), named if any(named) else (), request.remote or "", self.is_local(request)
-        )
-
-    def is_local(self, request: web.Request) -> bool:
+    def _is_local(self, request: web.Request) -> bool:
         return self._may_be_local and "Forwarded" not in request.headers and "X-Forwarded-For" not in request.headers
 
+    def _credentials(self, request: web.Request) -> Credentials:
+        headers, query = request.headers, request.rel_url.raw_query_string if self._forwards_query else ""
+        if query:
+            pairs = [pair for pair in query.split("&") if urls.parameter_name(pair) not in _SESSION_PARAMETERS]
+            query = urls.quoted("&".join(pairs))
+        trace = _pick(headers, _TRACE_HEADERS) if "traceparent" in headers else ()
+        return Credentials(_pick(headers, self._forwarded), query, trace)
 
-def _own_query(query: str) -> str:
-    """Without the parameters that name a session of the bridge's."""
-    return query and "&".join(pair for pair in query.split("&") if urls.parameter_name(pair) not in _SESSION_PARAMETERS)
+
+def _pick(headers: CIMultiDictProxy[str], names: Iterable[str]) -> Headers:
+    picked = tuple([(name, content) for name in names if name in headers for content in headers.getall(name)])
+    for name, content in picked:
+        if not content.isprintable():
+            raise Failure("invalid_request", f"the {name} header holds characters that cannot be passed on")
+    return picked
+
+
+def _bearer(request: web.Request, tokens: Iterable[str]) -> str | None:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    presented = given.strip().encode(errors="replace")
+    matches = [token for token in tokens if hmac.compare_digest(token.encode(), presented)]
+    return matches[0] if matches and scheme.lower() == "bearer" else None
+
+
+def _refuse(needed: str) -> NoReturn:
+    failure = Failure("unauthorized", f"this request needs `Authorization: Bearer` with {needed}.")
+    failure.challenge = 'Bearer realm="mcp-sse-bridge"'
+    raise failure
 
 
 def _origin(text: str) -> str:

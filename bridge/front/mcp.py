@@ -5,7 +5,8 @@ from collections.abc import Awaitable
 from aiohttp import web
 
 from bridge.front import sessions, stateless
-from bridge.front.site import Exchange, Site
+from bridge.front.exchange import Exchange
+from bridge.sessions.site import Site
 from bridge.wire.stateless import selects
 
 

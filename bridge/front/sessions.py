@@ -4,8 +4,9 @@ from aiohttp import web
 
 from bridge.errors import Failure
 from bridge.front import writer
-from bridge.front.site import Exchange, Site
-from bridge.sessions.session import Session
+from bridge.front.exchange import Exchange
+from bridge.sessions.session import Session, binding_of
+from bridge.sessions.site import Site
 from bridge.sessions.streams import Stream
 from bridge.wire import message as jsonrpc
 from bridge.wire import revisions
@@ -26,7 +27,7 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     if not session_id:
         raise Failure("session_required", "the request has no Mcp-Session-Id. Send `initialize` first.")
     try:
-        session = find(site, session_id)
+        session = await find(site, exchange, session_id)
         if request.method == "POST":
             return await _post(site, exchange, session)
         if request.method == "GET":
@@ -40,10 +41,12 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     return web.Response(status=200)
 
 
-def find(site: Site, session_id: str) -> Session:
-    session = site.registry.sessions.get(session_id)
-    if session is None:
+async def find(site: Site, exchange: Exchange, session_id: str) -> Session:
+    session, caller = site.registry.sessions.get(session_id), exchange.caller
+    if session is None or session.binding != binding_of(session_id, caller):
         raise Failure("session_unknown", "the session is unknown or has ended. Send `initialize` again.")
+    # The upstream judges an answer itself, and mcp 1.2 deadlocks at a ping while it waits for one.
+    await session.admit(caller, vouch=not exchange.messages or any(message.method for message in exchange.messages))
     return session
 
 

@@ -6,8 +6,9 @@ from aiohttp import web
 
 from bridge.errors import Failure
 from bridge.front import writer
-from bridge.front.site import Exchange, Site
+from bridge.front.exchange import Exchange
 from bridge.sessions.sessionless import BorrowedCall, StatelessCall
+from bridge.sessions.site import Site
 from bridge.sessions.streams import Buffer, Stream
 from bridge.sessions.subscription import Subscription
 from bridge.upstream.credentials import Caller

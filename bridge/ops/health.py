@@ -1,19 +1,31 @@
+"""Liveness and readiness."""
+
+import asyncio
 from datetime import UTC, datetime
 
 from aiohttp import web
 
-from bridge.front.site import Handler, Site
+from bridge.sessions.site import Site
+from bridge.upstream.credentials import Caller
+from bridge.upstream.discovery import reachable
 
 
-def handler(sites: list[Site]) -> Handler:
-    async def health(_: web.Request) -> web.Response:
-        return web.json_response(
-            {
-                "status": "ok",
-                "timestamp": datetime.now(UTC).isoformat(),
-                "activeClients": sum(len(site.registry.sessions) for site in sites),
-                "transport": "streamable-http",
-            }
-        )
+async def health(sites: list[Site], _: web.Request, __: Caller) -> web.Response:
+    return web.json_response(
+        {
+            "status": "ok",
+            "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
+            "activeClients": sum(len(site.registry.sessions) for site in sites),
+            "transport": "streamable-http",
+        }
+    )
 
-    return health
+
+async def ready(sites: list[Site], _: web.Request, __: Caller) -> web.Response:
+    if sites[0].draining:
+        status = "draining"
+    elif any(await asyncio.gather(*(reachable(site.upstream) for site in sites))):
+        status = "ready"
+    else:
+        status = "no upstream is reachable"
+    return web.json_response({"status": status}, status=200 if status == "ready" else 503)

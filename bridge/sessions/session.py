@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import hmac
 import time
 from collections.abc import Mapping
 from typing import Protocol
@@ -10,7 +11,7 @@ from bridge.errors import Failure
 from bridge.logs import log
 from bridge.sessions.outbox import Outbox
 from bridge.sessions.streams import Event, Kind, Stream
-from bridge.upstream.call import Call, Question
+from bridge.upstream.call import Call, Question, Vouch
 from bridge.upstream.channel import Channel
 from bridge.upstream.credentials import Caller, Credentials
 from bridge.upstream.server import Upstream
@@ -25,6 +26,15 @@ HELD_REQUEST_TIME = 5.0
 def key_of(session_id: str) -> str:
     """Stands for a session wherever the id itself, which is a secret, must not."""
     return hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:40]
+
+
+def binding_of(session_id: str, caller: Caller) -> str:
+    """Keyed with the id, so that a stored record gives no means to guess a token."""
+    return hmac.digest(session_id.encode(), ascii(caller.binding).encode(), "sha256").hex() if caller.binding else ""
+
+
+def _strength(credentials: Credentials) -> int:
+    return 2 if credentials.headers else 1 if credentials.query else 0
 
 
 class Home(Protocol):
@@ -71,6 +81,9 @@ class Session:
         self.id = session_id
         self.key = key_of(session_id)
         self.holder = caller.holder
+        self.binding = binding_of(session_id, caller)
+        self.demands = _strength(caller.credentials)
+        self.trusted: Credentials | None = caller.credentials
         self.created_at = self.last_used = time.time()
         self.outbox = Outbox(self.upstream, epoch)
         self.calls: dict[SessionCall, None] = {}
@@ -91,6 +104,23 @@ class Session:
         return bool(self.outbox.gets)
 
     # From the client.
+
+    async def admit(self, caller: Caller, *, vouch: bool) -> None:
+        """Changed credentials must satisfy the upstream before they get anything that the session holds."""
+        credentials = caller.credentials
+        if credentials == self.trusted:
+            return
+        if _strength(credentials) < self.demands:
+            failure = Failure("unauthorized", "the session was opened with credentials, and this request has none")
+            failure.challenge = "Bearer"
+            raise failure
+        if vouch and self.revision:
+            self.channel.start(call := Vouch(credentials))
+            if isinstance(outcome := await call.outcome, Failure):
+                raise outcome
+            self.trusted = credentials
+            if self.outbox.closed:
+                raise Failure("session_closed", "the session has ended")
 
     async def initialize(self, message: Message, caller: Caller) -> bytes:
         hello = bytes(message.fields.get("params", b"{}"))

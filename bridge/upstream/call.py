@@ -66,6 +66,16 @@ class AwaitedCall(Call):
             self.outcome.set_result(outcome)
 
 
+class Vouch(AwaitedCall):
+    """A ping that only has to be accepted, to show that the upstream takes its credentials."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        super().__init__(Message.of("ping"), credentials)
+
+    def accepted(self) -> None:
+        self.ended(self.message)
+
+
 class Question:
     """A server's request. Its fresh id means that an answer can never reach a later connection."""
 

@@ -11,7 +11,7 @@ from bridge.errors import Failure
 from bridge.logs import log, payloads
 from bridge.upstream.credentials import Credentials
 from bridge.upstream.ids import fresh_id
-from bridge.upstream.server import Upstream, read_up_to
+from bridge.upstream.server import TRANSPORT_ERRORS, Upstream, read_up_to
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, sse, urls
 from bridge.wire.message import Message
@@ -20,7 +20,6 @@ from bridge.wire.skim import Skimmer
 _GET_HEADERS = {"Accept": "text/event-stream", "Accept-Encoding": "identity", "Cache-Control": "no-cache"}
 # Without a charset, which some servers refuse.
 _POST_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-_TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _MAX_REDIRECTS = 5
 _MAX_ERROR_BODY = 16384
 _SEND_IN_PIECES = 1 << 18
@@ -118,7 +117,7 @@ class Connection:
                     reply = await read_up_to(response, upstream.settings.max_message if accepted else _MAX_ERROR_BODY)
                 finally:
                     response.release()
-            except _TRANSPORT_ERRORS as error:
+            except TRANSPORT_ERRORS as error:
                 raise upstream.translate(error) from None
             self._keep_cookies(response)
             if accepted:
@@ -212,7 +211,7 @@ class Connection:
                     if response.status >= 400 or not hops_left:
                         raise upstream.refusal(response, await read_up_to(response, _MAX_ERROR_BODY), self.credentials)
                     url = urls.with_query(self._redirect(response, url), url.raw_query_string)
-        except _TRANSPORT_ERRORS as error:
+        except TRANSPORT_ERRORS as error:
             raise upstream.translate(error) from None
         raise AssertionError("the last hop raises")
 
@@ -248,7 +247,7 @@ class Connection:
             while self._feed(await stream.content.readany()):
                 if self._parser.skipping:
                     await asyncio.sleep(0)  # a gzip bomb never has to wait for the socket
-        except _TRANSPORT_ERRORS:
+        except TRANSPORT_ERRORS:
             what = "broke off the stream."
         except sse.EndlessEventError:
             what = "sent an event that does not end, far past --max-message."

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 Headers = tuple[tuple[str, str], ...]
 
+AUTH_HEADERS = ("Authorization", "X-API-Key")
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Credentials:

@@ -4,9 +4,7 @@ import asyncio
 import base64
 import os
 import re
-import socket
 import time
-from typing import Any
 from urllib.parse import unquote, unquote_plus
 
 import aiohttp
@@ -18,15 +16,15 @@ from bridge.limits import Budget, Roster
 from bridge.logs import log
 from bridge.settings import Settings
 from bridge.tasks import Tasks
-from bridge.upstream.credentials import Credentials
+from bridge.upstream import network
+from bridge.upstream.credentials import AUTH_HEADERS, Credentials
 from bridge.upstream.tally import Tally
 from bridge.wire import urls
 
-MAX_HEADER = 65536  # aiohttp's 8,190 bytes are too few for some tokens
+TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _EXCERPT = 200
 _MAX_SCRUBBED = 1 << 17
 _SHORTEST_SECRET = 4
-_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 class Upstream:
@@ -53,6 +51,10 @@ class Upstream:
             self.headers.setdefault("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
         self._secrets = [*self.headers.values(), given.raw_user or "", given.raw_password or ""]
 
+        self.proxy = network.proxy_for(self.url)
+        self._trust = network.trust(settings)
+
+        self.challenge = ""  # its latest WWW-Authenticate
         self.connected = 0
         self.reached_at: float | None = None
         self.down_since: float | None = None
@@ -61,16 +63,7 @@ class Upstream:
 
     async def start(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0,  # with the default of 100 streams open, the next POST would hang
-                keepalive_timeout=2,  # a POST fails if it meets the server's own idle close, at 5 s in uvicorn
-                socket_factory=_keepalive_socket,
-            ),
-            timeout=aiohttp.ClientTimeout(total=None),  # the default ends every stream after five minutes
-            cookie_jar=aiohttp.DummyCookieJar(),  # cookies belong to one connection
-            max_field_size=MAX_HEADER,
-        )
+        self.http = network.http_client(self._trust, self.proxy)
 
     async def close(self) -> None:
         await self.tasks.close()
@@ -108,15 +101,24 @@ class Upstream:
 
     def translate(self, error: Exception) -> Failure:
         """aiohttp's own text is never used: it prints headers and queries."""
-        if isinstance(error, aiohttp.ClientConnectorError):
-            number = error.os_error.errno or 0
-            cause = "its name does not resolve" if isinstance(error, aiohttp.ClientConnectorDNSError) else None
-            cause = cause or (os.strerror(number) if number > 0 else "no connection")
-            failure = self.failure("upstream_unreachable", f"is unreachable: {cause}. Is it running?")
-            failure.unsent = True
-            self.missed()
-            return failure
-        return self.failure("upstream_lost", f"broke off an HTTP exchange ({type(error).__name__}).")
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            why = getattr(error.certificate_error, "verify_message", "no reason given")
+            what = f"has a certificate that is not trusted ({why}). Give its CA with --upstream-ca."
+            return self.failure("upstream_untrusted", what)
+        if isinstance(error, aiohttp.ClientSSLError):
+            cause = "the TLS handshake failed. Does it speak https?"
+        elif isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
+            cause = "the proxy did not connect to it. Check HTTP_PROXY, HTTPS_PROXY and NO_PROXY."
+        elif isinstance(error, aiohttp.ClientConnectorDNSError):
+            cause = "its name does not resolve."
+        elif isinstance(error, aiohttp.ClientConnectorError):
+            cause = f"{os.strerror(error.os_error.errno) if error.os_error.errno else 'no connection'}. Is it running?"
+        else:
+            return self.failure("upstream_lost", f"broke off an HTTP exchange ({type(error).__name__}).")
+        self.missed()
+        failure = self.failure("upstream_unreachable", f"is unreachable: {cause}")
+        failure.unsent = True
+        return failure
 
     def refusal(self, response: aiohttp.ClientResponse, body: bytes, credentials: Credentials) -> Failure:
         status = response.status
@@ -124,9 +126,7 @@ class Upstream:
         if excerpt := self.excerpt(body, response.url, credentials, response.request_info.headers.get("Cookie", "")):
             what += f" ({excerpt})"
         if status in (401, 403):
-            failure = self.failure("unauthorized" if status == 401 else "forbidden", what + ".", status=status)
-            failure.challenge = response.headers.get("WWW-Authenticate")
-            return failure
+            return self._denial(response, what, credentials)
         if response.method == "POST":
             failure = self.failure("upstream_refused", what + ".", status=status)
             failure.unsent = status in (404, 410)
@@ -137,6 +137,29 @@ class Upstream:
         guess = "it may already speak Streamable HTTP" if status in (400, 405, 406) else "is the path right?"
         guess += "" if guess.endswith("?") else "."
         return self.failure("upstream_not_sse", f"{what}: {guess} {self.advice}", status=status)
+
+    def _denial(self, response: aiohttp.ClientResponse, what: str, credentials: Credentials) -> Failure:
+        status, challenge = response.status, ", ".join(response.headers.getall("WWW-Authenticate", ()))
+        if challenge:  # it is about Authorization, whoever sent that
+            operators = "Authorization" in self.headers or (not credentials.headers and self.has_credentials)
+        else:
+            operators = not credentials.headers and bool(self.headers or self.url.query_string)
+        if operators:
+            what += ": it refuses the bridge's own credentials. Check --upstream-header and the URL."
+            return self.failure("upstream_unauthorized", what, status=status)
+        failure = self.failure("unauthorized" if status == 401 else "forbidden", what + ".", status=status)
+        if challenge and challenge.isprintable():
+            self.challenge = challenge
+            # Some servers quote the token that they reject.
+            for _, content in credentials.headers:
+                for word in content.split()[-1:]:
+                    challenge = challenge.replace(word, "***") if len(word) >= 2 * _SHORTEST_SECRET else challenge
+            failure.challenge = challenge
+        return failure
+
+    @property
+    def has_credentials(self) -> bool:
+        return any(name in self.headers for name in AUTH_HEADERS)
 
     def excerpt(self, body: bytes, url: URL, credentials: Credentials, cookies: str = "") -> str:
         """The start of an error's text, less whatever it echoes of the request."""
@@ -161,13 +184,3 @@ async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
         chunks.append(await response.content.readany())
         size += len(chunks[-1])
     return b"".join(chunks)
-
-
-def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
-    """A quiet stream is normal, so only TCP can notice a peer that has vanished."""
-    sock = socket.socket(*address[:3])
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, setting in _TCP_KEEPALIVE.items():
-        if hasattr(socket, option):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), setting)
-    return sock

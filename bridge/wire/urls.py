@@ -32,11 +32,16 @@ def read_endpoint(data: bytes) -> tuple[str, str]:
 
 def resolve(base: URL, reference: str) -> URL:
     """The reference's path and query, on the origin of `base` whatever origin it names."""
-    parts = urlsplit(quote(reference, safe=_URL_CHARACTERS + "#"))
+    parts = urlsplit(quoted(reference.partition("#")[0]))
     path = parts.path or ("/" if parts.netloc else base.raw_path)
     if not path.startswith("/"):
         path = urlsplit(urljoin("http://origin" + base.raw_path, "./" + path)).path
     return located(base, path, parts.query)
+
+
+def quoted(text: str) -> str:
+    """Escapes only what may not stand in a URL at all."""
+    return quote(text, safe=_URL_CHARACTERS, errors="surrogateescape")
 
 
 def located(origin: URL, path: str, query: str) -> URL:

@@ -69,7 +69,7 @@ async def test_a_busy_port(old):
     ("args", "message"),
     [
         ([], "no upstream"),
-        (["localhost:8000/sse"], "url must be an http:// or https:// URL"),
+        (["localhost:8000/sse"], "the URL must be an http:// or https:// URL"),
         (["demo", "--max-message", "lots"], "--max-message: expected a number of bytes"),
         (["demo", "--reply", "xml"], "--reply: expected one of auto, json, sse"),
         (["demo", "--keepalive", "0"], "--keepalive must be a positive number"),

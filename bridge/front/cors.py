@@ -1,0 +1,24 @@
+"""Lets pages on allowed origins read what the bridge sends. The guard decides which those are."""
+
+from aiohttp import web
+
+ALLOWED_ORIGIN = web.RequestKey("allowed_origin", str)
+
+
+def preflight(request: web.Request) -> web.Response:
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": asked if asked.isascii() else "",
+        "Access-Control-Allow-Private-Network": "true",
+        "Access-Control-Max-Age": "600",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """Runs as any response begins, so that streams get them too."""
+    if "Origin" in request.headers and ALLOWED_ORIGIN in request:
+        response.headers["Access-Control-Allow-Origin"] = request[ALLOWED_ORIGIN]
+        response.headers["Access-Control-Expose-Headers"] = "Mcp-Session-Id, WWW-Authenticate, Retry-After"
+        response.headers["Vary"] = "Origin"

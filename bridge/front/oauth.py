@@ -1,0 +1,42 @@
+"""OAuth discovery. The bridge is the resource that clients log in to; the upstream judges the token."""
+
+import re
+
+from aiohttp import web
+
+from bridge.errors import Failure
+from bridge.sessions.site import Site
+from bridge.upstream import discovery
+from bridge.upstream.credentials import Caller
+
+RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
+
+
+def public_base(site: Site, request: web.Request) -> str:
+    return site.settings.public_base or request.scheme + "://" + re.sub(r"[^A-Za-z0-9.:_\[\]-]", "", request.host)
+
+
+def point_at_bridge(site: Site, request: web.Request, response: web.StreamResponse, resource: str) -> None:
+    """A client rejects metadata that names another resource than the URL that it called."""
+    challenge = response.headers.get("WWW-Authenticate", "")
+    if site.settings.token or not re.search(r"(?i)\b(bearer|dpop)\b", challenge):
+        return
+    ours = f'resource_metadata="{public_base(site, request)}{RESOURCE_METADATA}{resource}"'
+    rewritten, count = discovery.METADATA_PARAMETER.subn(lambda _: ours, challenge)
+    response.headers["WWW-Authenticate"] = rewritten if count else f"{challenge}{',' * ('=' in challenge)} {ours}"
+
+
+async def protected_resource(site: Site, resource: str, request: web.Request, _: Caller) -> web.Response:
+    document = None if site.settings.token else await discovery.protected_resource(site.upstream)
+    return _found(document and {**document, "resource": public_base(site, request) + resource})
+
+
+async def authorization_server(site: Site, _: web.Request, __: Caller) -> web.Response:
+    """Clients of 2025-03-26 look for it on the MCP server's own origin."""
+    return _found(None if site.settings.token else await discovery.authorization_server(site.upstream))
+
+
+def _found(document: discovery.Document | None) -> web.Response:
+    if not document:
+        raise Failure("no_metadata", "there is no OAuth metadata for this upstream")
+    return web.json_response(document)

@@ -1,0 +1,57 @@
+"""Prometheus metrics. They are read off the tallies at each scrape, so a call pays nothing for the library."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from bridge.sessions.site import Site
+from bridge.upstream.credentials import Caller
+from bridge.upstream.tally import BUCKETS
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+
+class _Collector:
+    def __init__(self, sites: list[Site]) -> None:
+        self._sites = sites
+
+    def collect(self) -> Iterator["Metric"]:
+        from prometheus_client.core import CounterMetricFamily as Count
+        from prometheus_client.core import GaugeMetricFamily as Gauge
+        from prometheus_client.core import HistogramMetricFamily as Histogram
+
+        by_call = ["upstream", "method", "outcome"]
+        calls = Count("mcpbridge_calls", "Calls that have ended.", labels=by_call)
+        latency = Histogram("mcpbridge_call_duration_seconds", "From a call's start to its end.", labels=by_call)
+        refusals = Count("mcpbridge_refusals", "Requests turned away before a call.", labels=["upstream", "reason"])
+        sessions = Gauge("mcpbridge_sessions", "Sessions.", labels=["upstream", "transport"])
+        connections = Gauge("mcpbridge_connections", "Streams open to the upstream.", labels=["upstream"])
+        reconnects = Count("mcpbridge_reconnects", "Connections that replaced another.", labels=["upstream"])
+        drops = Count("mcpbridge_drops", "Messages dropped at a limit.", labels=["upstream", "kind"])
+        for site in self._sites:
+            name, tally = site.upstream.label, site.upstream.tally
+            for key, latencies in tally.calls.items():
+                calls.add_metric([name, *key], sum(latencies.counts))
+                buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(latencies.counts), strict=True)
+                latency.add_metric([name, *key], list(buckets), latencies.seconds)
+            transports = Counter({"streamable-http": 0, "sse": 0})
+            transports.update(session.transport for session in site.registry.sessions.values())
+            for family, counts in ((refusals, tally.refusals), (drops, tally.drops), (sessions, transports)):
+                for label, count in counts.items():
+                    family.add_metric([name, label], count)
+            connections.add_metric([name], site.upstream.connected)
+            reconnects.add_metric([name], tally.reconnects)
+        yield from (calls, latency, refusals, sessions, connections, reconnects, drops)
+        yield Gauge("mcpbridge_buffered_bytes", "Bytes held, of --max-buffered.", self._sites[0].upstream.budget.used)
+
+
+async def metrics(sites: list[Site], _: web.Request, __: Caller) -> web.Response:
+    # Imported at the first scrape, so that a bridge nobody scrapes starts sooner and smaller.
+    import prometheus_client as prometheus
+
+    body = prometheus.generate_latest(_Collector(sites)) + prometheus.generate_latest(prometheus.PROCESS_COLLECTOR)
+    return web.Response(body=body, headers={"Content-Type": prometheus.CONTENT_TYPE_PLAIN_0_0_4})

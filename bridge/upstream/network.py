@@ -1,0 +1,66 @@
+"""How the bridge reaches an upstream: sockets, TLS and proxies."""
+
+import socket
+import ssl
+import urllib.request
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from bridge.errors import UsageError
+from bridge.settings import Settings, is_loopback
+
+MAX_HEADER = 65536  # aiohttp's 8,190 bytes are too few for some tokens
+_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+def http_client(trust: ssl.SSLContext | bool, proxy: URL | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(
+            limit=0,  # with the default of 100 streams open, the next POST would hang
+            keepalive_timeout=2,  # a POST fails if it meets the server's own idle close, at 5 s in uvicorn
+            socket_factory=_keepalive_socket,
+            ssl=trust,
+        ),
+        timeout=aiohttp.ClientTimeout(total=None),  # the default ends every stream after five minutes
+        cookie_jar=aiohttp.DummyCookieJar(),  # cookies belong to one connection
+        max_field_size=MAX_HEADER,
+        proxy=proxy,
+    )
+
+
+def trust(settings: Settings) -> ssl.SSLContext | bool:
+    if settings.upstream_insecure or not settings.upstream_ca:
+        return not settings.upstream_insecure
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(settings.upstream_ca)
+    except OSError as error:
+        raise UsageError(f"--upstream-ca: cannot load PEM certificates from {settings.upstream_ca}: {error}") from None
+    return context
+
+
+def proxy_for(url: URL) -> URL | None:
+    """Resolved once: aiohttp's `trust_env` does it for each request, at four times the cost, and reads .netrc."""
+    proxies = urllib.request.getproxies()
+    named = proxies.get(url.scheme) or proxies.get("all")
+    if not named or is_loopback(url.host or "") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    try:
+        proxy = URL(named if "://" in named else f"http://{named}")
+    except ValueError:
+        proxy = URL()
+    if proxy.scheme not in ("http", "https") or not proxy.host:
+        raise UsageError(f"the proxy variable for {url.scheme} must be an http:// URL. Fix it, or set NO_PROXY.")
+    return proxy
+
+
+def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
+    """A quiet stream is normal, so only TCP can notice a peer that has vanished."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, setting in _TCP_KEEPALIVE.items():
+        if hasattr(socket, option):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), setting)
+    return sock
