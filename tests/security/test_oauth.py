@@ -1,0 +1,168 @@
+import json
+from pathlib import Path
+
+import mcp
+import pytest
+from aiohttp import web
+from mcp.client.oauth import BrowserAuth, OAuthError
+
+from tests.support.client import Client, hello, reason, tool
+from tests.support.processes import free_port, peer_python
+
+RESOURCE = "/.well-known/oauth-protected-resource"
+SERVER = "/.well-known/oauth-authorization-server"
+ISSUER = "https://login.example"
+
+
+@pytest.fixture
+def guarded(spawn, bridge):
+    """guarded(*args) is the real OAuth server and a bridge before it. The args may name {bridge} and {server}."""
+
+    def guarded(*args):
+        port = free_port()
+        url = f"http://127.0.0.1:{port}/sse"
+        front = bridge(url)
+        args = [arg.format(bridge=front.url, server=url) for arg in args]
+        return spawn(peer_python("1.30.0"), Path(__file__).with_name("oauth_server.py"), port, *args, port=port), front
+
+    return guarded
+
+
+@pytest.fixture
+def auth(http):
+    async def follow_redirects(url):
+        assert (await http.get(url)).status == 200
+
+    return BrowserAuth("test", open_url=follow_redirects)
+
+
+def grants(server):
+    return [json.loads(line[8:]) for line in server.output.splitlines() if line.startswith("granted ")]
+
+
+@pytest.mark.parametrize(("mode", "revision"), [("legacy", "2025-11-25"), ("auto", "2026-07-28")])
+@pytest.mark.parametrize("args", [["{server}"], [], ["{bridge}", "strict"]], ids=["metadata", "none", "audience"])
+async def test_the_sdk_logs_in_and_carries_on_after_a_refresh(guarded, auth, args, mode, revision):
+    server, front = guarded(*args)
+    async with mcp.Client(front.url, mode=mode, auth=auth) as client:
+        assert client.protocol_version == revision
+        said = [(await client.call_tool(name)).content[0].text for name in ("count", "count", "expire", "count")]
+    # Without a session a token is the caller, so a new token gets a new connection.
+    assert said == ["1", "2", "expired", "3" if mode == "legacy" else "1"]
+    assert grants(server) == [["login", front.url], ["refresh", front.url]]
+
+
+async def test_a_server_that_wants_its_own_url_as_the_audience_refuses_the_token(guarded, auth):
+    server, front = guarded("{server}", "strict")
+    with pytest.raises(OAuthError, match="rejected"):
+        async with mcp.Client(front.url, mode="legacy", auth=auth):
+            pass
+    assert grants(server)[0] == ["login", front.url]
+    assert f"resource '{front.url}' is not resource_server_url" in " ".join(server.output.split())
+
+
+def protect(old, challenge="Bearer", documents=None, status=401):
+    """Returns the paths that `old` is then asked for."""
+
+    async def on_get(request):
+        asked.append(request.path)
+        if request.path == old.sse_path:
+            return web.Response(status=status, headers={"WWW-Authenticate": challenge})
+        return web.json_response(documents[request.path]) if request.path in (documents or {}) else None
+
+    asked, old.on_get = [], on_get
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("status", "challenge", "rewritten"),
+    [
+        (401, "Bearer", "Bearer OURS"),
+        (401, 'Bearer realm="old"', 'Bearer realm="old", OURS'),
+        (401, 'Bearer resource_metadata="http://inner.invalid/doc", scope="a b"', 'Bearer OURS, scope="a b"'),
+        (401, 'bearer error="x", Resource_Metadata=http://inner.invalid/doc', 'bearer error="x", OURS'),
+        (401, 'DPoP algs="ES256"', 'DPoP algs="ES256", OURS'),
+        (401, 'Basic realm="old"', 'Basic realm="old"'),
+        (403, 'Bearer error="insufficient_scope", scope="a"', 'Bearer error="insufficient_scope", scope="a", OURS'),
+    ],
+)
+async def test_a_challenge_points_at_the_bridge(old, embed, status, challenge, rewritten):
+    protect(old, challenge, status=status)
+    bridge = await embed()
+    expected = rewritten.replace("OURS", f'resource_metadata="{bridge.base}{RESOURCE}/mcp"')
+    for reply in (await bridge.client().post(hello()), await bridge.modern().post(tool("echo"))):
+        assert (reply.status, reply.headers["WWW-Authenticate"]) == (status, expected)
+
+
+async def test_a_challenge_in_mid_session_does_too(old, embed):
+    async def refuse(*_):
+        return web.Response(status=403, headers={"WWW-Authenticate": 'Bearer resource_metadata="/doc"'})
+
+    bridge = await embed()
+    client, old.on_post = await bridge.session({"Authorization": "Bearer a"}), refuse
+    reply = await client.post(tool("echo"))
+    assert reply.headers["WWW-Authenticate"] == f'Bearer resource_metadata="{bridge.base}{RESOURCE}/mcp"'
+
+
+@pytest.mark.parametrize("place", ["/named", RESOURCE + "/sse", RESOURCE])
+async def test_the_upstreams_document_is_served_under_the_bridges_name(old, embed, http, place):
+    kept = {"authorization_servers": [ISSUER], "scopes_supported": ["a"]}
+    document = {**kept, "resource": old.url, "signed_metadata": "about.the.other"}
+    # The path is read from the upstream's origin, whatever origin the challenge names.
+    protect(old, f'Bearer resource_metadata="http://127.0.0.1:{free_port()}/named"', {place: document})
+    bridge = await embed()
+    await bridge.client().post(hello())
+    for path in (RESOURCE + "/mcp", RESOURCE):
+        assert await (await http.get(bridge.base + path)).json() == {**kept, "resource": bridge.url}
+
+
+@pytest.mark.parametrize("place", [SERVER, "/.well-known/openid-configuration"])
+async def test_a_document_is_made_up_from_the_authorization_servers(old, embed, http, place):
+    metadata = {"issuer": ISSUER, "token_endpoint": ISSUER + "/token", "scopes_supported": ["a"]}
+    asked = protect(old, documents={place: metadata, RESOURCE: ["not", "a", "document"]})
+    bridge = await embed()
+    assert await (await http.get(bridge.base + RESOURCE + "/mcp")).json() == {
+        "resource": bridge.url,
+        "authorization_servers": [ISSUER],
+        "bearer_methods_supported": ["header"],
+        "scopes_supported": ["a"],
+    }
+    assert await (await http.get(bridge.base + SERVER)).json() == metadata
+    assert old.sse_path not in asked
+
+
+@pytest.mark.parametrize("path", [RESOURCE + "/mcp", RESOURCE, SERVER])
+async def test_no_document_without_oauth_or_with_the_bridges_own_tokens(old, embed, http, path):
+    response = await http.get((await embed()).base + path)
+    assert (response.status, reason(await response.json())) == (404, "no_metadata")
+    asked = protect(old, documents={SERVER: {"issuer": ISSUER}})
+    assert ((await http.get((await embed(token=("t",))).base + path)).status, asked) == (404, [])
+
+
+async def test_each_named_upstream_has_its_own_document(old, embed, http):
+    protect(old, documents={f"{RESOURCE}/{name}": {"authorization_servers": [name]} for name in ("sse", "other")})
+    bridge = await embed(url=None, upstreams={"a": {"url": old.url}, "b": {"url": old.base + "/other"}})
+    reply = await Client(http, bridge.base + "/a/mcp").post(hello())
+    assert reply.headers["WWW-Authenticate"] == f'Bearer resource_metadata="{bridge.base}{RESOURCE}/a/mcp"'
+    for name, issuer in (("a", "sse"), ("b", "other")):
+        document = await (await http.get(f"{bridge.base}{RESOURCE}/{name}/mcp")).json()
+        assert document == {"authorization_servers": [issuer], "resource": f"{bridge.base}/{name}/mcp"}
+    assert (await http.get(bridge.base + RESOURCE)).status == 404
+
+
+@pytest.mark.parametrize(
+    ("public_url", "base"),
+    [
+        ("https://mcp.example", "https://mcp.example"),
+        ("https://mcp.example/mcp", "https://mcp.example"),
+        ("https://mcp.example:8443/old/", "https://mcp.example:8443/old"),
+    ],
+)
+async def test_public_url_names_the_resource(old, embed, http, public_url, base):
+    protect(old, documents={SERVER: {"issuer": ISSUER}})
+    bridge = await embed(public_url=public_url)
+    for headers in ({}, {"Host": "mcp.example", "X-Forwarded-Host": "elsewhere.example"}):
+        reply = await bridge.client(headers).post(hello())
+        assert reply.headers["WWW-Authenticate"] == f'Bearer resource_metadata="{base}{RESOURCE}/mcp"'
+        document = await (await http.get(bridge.base + RESOURCE + "/mcp", headers=headers)).json()
+        assert document["resource"] == base + "/mcp"
