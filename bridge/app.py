@@ -6,12 +6,12 @@ from functools import partial
 
 from aiohttp import web
 
-from bridge.front import cors, mcp, oauth
+from bridge.front import cors, mcp, oauth, old_clients
 from bridge.front.exchange import handler, plain_handler
 from bridge.front.guard import Guard
 from bridge.limits import Budget, Roster
 from bridge.logs import server_logger
-from bridge.ops import health, listings, metrics
+from bridge.ops import health, listings, metrics, page
 from bridge.sessions.site import Site
 from bridge.settings import Settings
 from bridge.upstream.network import MAX_HEADER
@@ -47,10 +47,12 @@ def create_app(settings: Settings) -> web.Application:
         ("/metrics", metrics.metrics, True),
     ):
         app.router.add_get(path, plain_handler(guard, partial(serve, sites), admin=admin))
+    app.router.add_get("/", plain_handler(guard, page.page))
 
     async def run_upstreams(_: web.Application) -> AsyncIterator[None]:
         for upstream in upstreams:
             await upstream.start()
+        upstreams[0].tasks.spawn(listings.mark_time(sites))
         yield
         for upstream in upstreams:
             await upstream.close()
@@ -63,11 +65,19 @@ def create_app(settings: Settings) -> web.Application:
 
 def _add_site(router: web.UrlDispatcher, site: Site, at_root: bool) -> None:
     guard, prefix = Guard(site.upstream), site.prefix
-    for path in ("/mcp", "/mcp/"):
-        router.add_route("*", prefix + path, handler(site, guard, mcp.serve, prefix + "/mcp"))
+    for path, front, resource in (
+        ("/mcp", mcp.serve, "/mcp"),
+        ("/sse", old_clients.serve_stream, "/sse"),
+        ("/messages", old_clients.serve_message, "/sse"),
+    ):
+        for slash in ("", "/"):
+            router.add_route("*", prefix + path + slash, handler(site, guard, front, prefix + resource))
     router.add_get(prefix + "/tools", plain_handler(guard, partial(listings.tools, site), admin=True))
 
-    documents = {oauth.RESOURCE_METADATA + prefix + "/mcp": partial(oauth.protected_resource, site, prefix + "/mcp")}
+    documents = {
+        oauth.RESOURCE_METADATA + resource: partial(oauth.protected_resource, site, resource)
+        for resource in (prefix + "/mcp", prefix + "/sse")
+    }
     if at_root:
         documents[oauth.RESOURCE_METADATA] = partial(oauth.protected_resource, site, prefix + "/mcp")
         documents["/.well-known/oauth-authorization-server"] = partial(oauth.authorization_server, site)

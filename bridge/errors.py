@@ -40,6 +40,7 @@ REASONS: dict[str, tuple[int, int]] = {
     "shutting_down": (503, -31042),
     "session_closed": (502, -31043),
     "result_gone": (502, -31044),
+    "internal_error": (502, -32603),
 }
 
 

@@ -21,12 +21,15 @@ class Budget:
         self.used = 0
         self.holders: set[Holder] = set()
 
-    def charge(self, size: int) -> bool:
-        """Count `size` more bytes, and say whether they fit once the largest holders have given way."""
+    def charge(self, size: int, *, polite: bool = False) -> bool:
+        """Count `size` more bytes, and say whether they fit once the largest holders have given way.
+
+        Polite bytes, such as a request that can still be refused, never cost anyone a response.
+        """
         self.used += size
         if self.used <= self.limit:
             return True
-        for responses in (False, True):
+        for responses in (False,) if polite else (False, True):
             for holder in sorted(self.holders, key=lambda holder: -holder.size):
                 # Some more than must go, so that the next message does not start this over.
                 headroom = 0 if responses else self.limit // 16

@@ -15,7 +15,7 @@ T = TypeVar("T")
 NAME = r"[A-Za-z0-9_-]+"
 ROUTES = ("mcp", "sse", "messages", "health", "ready", "sessions", "tools", "metrics")
 # Each belongs to one hop, or to the bridge itself.
-_NEVER_FORWARDED = re.compile(
+NEVER_FORWARDED = re.compile(
     r"(?i)host|connection|upgrade|te|expect|transfer-encoding|content-.*|accept(-encoding)?|mcp-session-id|x-session-id|mcp-bridge-.*"
 )
 _UNITS = {
@@ -130,8 +130,6 @@ class Settings:
             raise UsageError(
                 "no upstream: give the old server's SSE URL, such as http://localhost:8000/sse, or --config"
             )
-        if "" in found and "default" in found:
-            raise UsageError("the upstream name 'default' stands for the top-level url in logs and metrics")
         return found
 
 
@@ -159,7 +157,7 @@ def _problem(name: str, content: Any) -> str | None:
         re.fullmatch(_HEADER_NAME, header, re.ASCII) for header in content
     ):
         return "must be the name of a header"
-    if name == "forward_header" and any(map(_NEVER_FORWARDED.fullmatch, content)):
+    if name == "forward_header" and any(map(NEVER_FORWARDED.fullmatch, content)):
         return "names a header that the bridge sets itself"
     if name.endswith("token") and not all(
         re.fullmatch(r"[!-~]+", token) for token in ([content] if name == "admin_token" else content)

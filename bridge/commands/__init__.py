@@ -1,9 +1,10 @@
 """The command line."""
 
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from bridge.commands import sources
 from bridge.commands.flags import flags, given
@@ -12,8 +13,11 @@ from bridge.errors import UsageError
 
 if TYPE_CHECKING:
     ServeFlags = object
+    CheckFlags = object
 else:
     ServeFlags = flags()
+    CheckFlags = flags("upstream_header", "upstream_ca", "upstream_insecure", "messages_url", "connect_timeout")
+Switch = Annotated[bool, Parameter(negative="", show_default=False)]
 
 app = App(name="mcp-sse-bridge", help_format="plaintext", result_action="return_none")
 
@@ -44,6 +48,41 @@ def _demo(*, options: ServeFlags = None) -> None:
     from bridge.commands.demo import demo
 
     run(demo(sources.load(given(options))))
+
+
+@app.command(name="check")
+def _check(url: str, /, *, json: Switch = False, options: CheckFlags = None) -> None:
+    """Test a server as the bridge would use it. Calls no tool.
+
+    Parameters
+    ----------
+    url
+        The old server's SSE URL.
+    json
+        Print the findings as JSON.
+    """
+    from bridge.commands.check import check
+
+    if not run(check(sources.load(given(options, url=url)), json)):
+        sys.exit(1)
+
+
+@app.command(name="migrate")
+def _migrate(file: Path, /, *, port: int | None = None, force: Switch = False) -> None:
+    """Write bridge.toml for a client's SSE servers, and print the client's new configuration.
+
+    Parameters
+    ----------
+    file
+        The client's MCP configuration. It is only read.
+    port
+        The bridge's port. Default: 3000, or the next that no entry uses.
+    force
+        Replace an existing bridge.toml.
+    """
+    from bridge.commands.migrate import migrate
+
+    migrate(file, port, force)
 
 
 def main() -> None:

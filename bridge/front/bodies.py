@@ -20,7 +20,7 @@ async def read_body(request: web.Request, limit: int, budget: Budget) -> bytes |
                 body = chunk if content.at_eof() else bytearray(chunk)
             else:
                 body += chunk
-            if not budget.charge(len(chunk)):
+            if not budget.charge(len(chunk), polite=True):
                 raise Failure("buffer_full", f"the bridge holds {budget.limit} bytes already (--max-buffered).")
             if len(body) > limit:
                 raise _too_large(limit)

@@ -110,12 +110,12 @@ def _refuse(needed: str) -> NoReturn:
 def _origin(text: str) -> str:
     try:
         return str(URL(text).origin())
-    except ValueError:
+    except (ValueError, IndexError):
         return ""
 
 
 def _host(text: str) -> str:
     try:
         return (URL(text if "://" in text else "//" + text).host or "").lower()
-    except ValueError:
+    except (ValueError, IndexError):
         return ""

@@ -5,7 +5,7 @@ from aiohttp import web
 from bridge.errors import Failure
 from bridge.front import writer
 from bridge.front.exchange import Exchange
-from bridge.sessions.session import Session, binding_of
+from bridge.sessions.session import Session, SessionCall, binding_of
 from bridge.sessions.site import Site
 from bridge.sessions.streams import Stream
 from bridge.wire import message as jsonrpc
@@ -27,7 +27,8 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     if not session_id:
         raise Failure("session_required", "the request has no Mcp-Session-Id. Send `initialize` first.")
     try:
-        session = await find(site, exchange, session_id)
+        session = find(site, exchange, session_id)
+        await session.admit(exchange.caller, messages)
         if request.method == "POST":
             return await _post(site, exchange, session)
         if request.method == "GET":
@@ -41,12 +42,10 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     return web.Response(status=200)
 
 
-async def find(site: Site, exchange: Exchange, session_id: str) -> Session:
+def find(site: Site, exchange: Exchange, session_id: str, transport: str = Session.transport) -> Session:
     session, caller = site.registry.sessions.get(session_id), exchange.caller
-    if session is None or session.binding != binding_of(session_id, caller):
+    if session is None or session.transport != transport or session.binding != binding_of(session_id, caller):
         raise Failure("session_unknown", "the session is unknown or has ended. Send `initialize` again.")
-    # The upstream judges an answer itself, and mcp 1.2 deadlocks at a ping while it waits for one.
-    await session.admit(caller, vouch=not exchange.messages or any(message.method for message in exchange.messages))
     return session
 
 
@@ -74,9 +73,15 @@ async def _post(site: Site, exchange: Exchange, session: Session) -> web.StreamR
     stream = Stream(session.outbox, [message.id for message in requests])
     writer.choose_form(request, stream, site.settings.reply)
     session.outbox.offer(stream)
-    for message in requests:
-        session.request(message, credentials, stream)
-    return await writer.reply(request, stream, batch=exchange.batch, ids=True, prime=_primes(session))
+    calls = [SessionCall(message, credentials, session, stream) for message in requests]
+    for call in calls:
+        session.start(call)
+    try:
+        return await writer.reply(request, stream, batch=exchange.batch, ids=True, prime=_primes(session))
+    finally:
+        if stream.owed:  # a dropped POST does not cancel its calls
+            for call in calls:
+                call.outlive_request()
 
 
 async def _get(site: Site, exchange: Exchange, session: Session) -> web.StreamResponse:

@@ -144,7 +144,7 @@ async def _pass_on(site: Site, caller: Caller, notification: Message) -> None:
         site.check_open()
         loan = await site.pool.borrow(caller)
         try:
-            plain = Message.of(notification.method, stateless.plain_params(notification))
+            plain = Message(rawjson.members(notification.encode(params=stateless.plain_params(notification))))
             await loan.lane.channel.notify(plain, caller.credentials)
         finally:
             site.pool.give_back(loan)

@@ -197,5 +197,5 @@ def _headers(failure: Failure, status: int) -> dict[str, str]:
     if status == 503:
         return {"Retry-After": "1"}
     if status == 405:
-        return {"Allow": "POST"}
+        return {"Allow": str(failure.data.get("allow", "POST"))}
     return {"WWW-Authenticate": failure.challenge} if failure.challenge else {}

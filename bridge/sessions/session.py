@@ -48,10 +48,18 @@ class Home(Protocol):
 
 
 class SessionCall(Call):
+    _held = 0
+
     def __init__(self, message: Message, credentials: Credentials, session: "Session", stream: Stream) -> None:
         super().__init__(message, credentials)
         self.session = session
         self.stream = stream
+
+    def outlive_request(self) -> None:
+        """From now on the call is what holds its request's bytes."""
+        if self in self.session.calls:
+            self._held = self.message.size
+            self.session.upstream.budget.charge(self._held, polite=True)
 
     def accepted(self) -> None:
         self.stream.accepted()
@@ -63,8 +71,13 @@ class SessionCall(Call):
             gets[-1].push(Event(Kind.NOTIFICATION, notification))
 
     def ended(self, outcome: Message | Failure) -> None:
-        self.stream.respond(self.message.id, outcome)
+        if self._held:
+            self.session.upstream.budget.release(self._held)
+        self.deliver(outcome)
         self.session.call_ended(self)
+
+    def deliver(self, outcome: Message | Failure) -> None:
+        self.stream.respond(self.message.id, outcome)
 
 
 class Session:
@@ -82,6 +95,7 @@ class Session:
         self.key = key_of(session_id)
         self.holder = caller.holder
         self.binding = binding_of(session_id, caller)
+        self.query = caller.credentials.query
         self.demands = _strength(caller.credentials)
         self.trusted: Credentials | None = caller.credentials
         self.created_at = self.last_used = time.time()
@@ -105,7 +119,7 @@ class Session:
 
     # From the client.
 
-    async def admit(self, caller: Caller, *, vouch: bool) -> None:
+    async def admit(self, caller: Caller, messages: list[Message]) -> None:
         """Changed credentials must satisfy the upstream before they get anything that the session holds."""
         credentials = caller.credentials
         if credentials == self.trusted:
@@ -114,11 +128,13 @@ class Session:
             failure = Failure("unauthorized", "the session was opened with credentials, and this request has none")
             failure.challenge = "Bearer"
             raise failure
-        if vouch and self.revision:
+        # The upstream judges an answer itself, and mcp 1.2 deadlocks at a ping while it waits for one.
+        only_answers = messages and not any(message.method for message in messages)
+        if self.revision and not only_answers:
             self.channel.start(call := Vouch(credentials))
             if isinstance(outcome := await call.outcome, Failure):
                 raise outcome
-            self.trusted = credentials
+            self.trusted = self.channel.link.credentials = credentials
             if self.outbox.closed:
                 raise Failure("session_closed", "the session has ended")
 
@@ -131,22 +147,22 @@ class Session:
         finally:
             self.opening = False
         assert self.channel.link.greeting is not None
-        return self._greet(message, self.channel.link.greeting.members)
+        return self._greet(message, caller, self.channel.link.greeting.members)
 
-    def _greet(self, message: Message, result: Mapping[str, object]) -> bytes:
+    def _greet(self, message: Message, caller: Caller, result: Mapping[str, object]) -> bytes:
+        self.trusted, self.demands = caller.credentials, _strength(caller.credentials)
         self.revision = revisions.agree(rawjson.text(message.params.get("protocolVersion")))
         self.client_name = rawjson.text(rawjson.members_or_none(message.params.get("clientInfo")).get("name"))[:100]
         self.log("session opened", client=self.client_name, revision=self.revision, transport=self.transport)
         return jsonrpc.result(message.id, {**result, "protocolVersion": self.revision})
 
-    def request(self, message: Message, credentials: Credentials, stream: Stream) -> None:
+    def start(self, call: SessionCall) -> None:
         self._touch()
         limit = self.upstream.settings.max_calls
         if len(self.calls) >= limit:
             text = f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
-            stream.respond(message.id, Failure("at_capacity", text))
+            call.deliver(Failure("at_capacity", text))
             return
-        call = SessionCall(message, credentials, self, stream)
         self.calls[call] = None
         self._start(call)
 

@@ -132,7 +132,7 @@ class StatelessCall(BorrowedCall):
             self.channel.refuse(question, failure)
             self.channel.cancel(self, failure)
             return
-        key = asked.id.strip(b'"').decode()
+        key = rawjson.text(asked.id) or asked.id.decode()
         self._open[key if key not in self._open else f"{key}-{question.id}"] = question
         if not self.parked_at:
             self._later(QUIET, self._close_round)
@@ -198,9 +198,8 @@ class StatelessCall(BorrowedCall):
         return self.stream
 
     def _hold(self, message: Message) -> bool:
-        size = sum(map(len, message.fields.values()))
-        self._charged += size
-        return self.pool.upstream.budget.charge(size)
+        self._charged += message.size
+        return self.pool.upstream.budget.charge(message.size)
 
     def _deliver(self, outcome: Message | Failure) -> None:
         for question in self._open.values():
@@ -208,7 +207,7 @@ class StatelessCall(BorrowedCall):
         self._open = {}
         if self.parked_at:
             fits = isinstance(outcome, Failure) or self._hold(outcome)
-            self._outcome = outcome if fits else Failure("buffer_full", "the result was dropped, at --max-buffered")
+            self._outcome = outcome if fits else Failure("result_gone", "the result was dropped, at --max-buffered")
         elif isinstance(outcome, Failure):
             self.stream.respond(self._request_id, outcome)
         elif outcome.error:
@@ -216,7 +215,12 @@ class StatelessCall(BorrowedCall):
             data = rawjson.encode({"jsonrpc": "2.0", "id": Raw(self._request_id), "error": error})
             self.stream.push(Event(Kind.RESPONSE, data, self._request_id, failure))
         else:
-            self._send_result(rawjson.members_or_none(outcome.fields["result"]), "complete")
+            try:
+                self._send_result(rawjson.members(outcome.fields["result"]), "complete")
+            except rawjson.MALFORMED:
+                self._deliver(
+                    self.pool.upstream.failure("reply_malformed", "sent a result that is not a sound object.")
+                )
 
     def _send_result(self, content: Mapping[str, Any], kind: str) -> None:
         greeting = self.loan.lane.link.greeting

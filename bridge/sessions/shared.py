@@ -29,7 +29,7 @@ class SharedSession(Session):
         finally:
             self.opening = False
             self._pool.give_back(loan)
-        return self._greet(message, {**greeting, "capabilities": stateless.deliverable(greeting, logs=False)})
+        return self._greet(message, caller, {**greeting, "capabilities": stateless.deliverable(greeting, logs=False)})
 
     def changed(self, message: Message) -> None:
         self.notified(message)
@@ -40,13 +40,14 @@ class SharedSession(Session):
     def _start(self, call: SessionCall) -> None:
         assert self._lane is not None
         self._lane.last_used = self.upstream.loop.time()
-        uri = rawjson.text(call.message.params.get("uri")) if call.method.endswith("subscribe") else ""
+        uri = rawjson.text(call.message.params.get("uri"))
         if call.method == "resources/subscribe":
             self.uris.add(uri)
         elif call.method == "resources/unsubscribe":
             self.uris.discard(uri)
             self._lane.prune()
-        if call.method in ("logging/setLevel", "resources/unsubscribe") or uri in self._lane.link.subscriptions:
+        subscribed = call.method == "resources/subscribe" and uri in self._lane.link.subscriptions
+        if subscribed or call.method in ("logging/setLevel", "resources/unsubscribe"):
             call.ended(_DONE)
         elif call.method.startswith("tasks/"):
             call.ended(Failure("method_not_found", "tasks would cross between clients under --sharing single"))

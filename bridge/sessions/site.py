@@ -38,6 +38,7 @@ class Site:
     def close(self) -> None:
         text = "the bridge shut down before the call ended (--drain-timeout). The request may or may not have run."
         failure = Failure("shutting_down", text)
+        failure.status = 502  # a 503 would invite a second run
         for call in list(self.parking.calls.values()):
             call.abandon(failure)
         self.pool.close(failure)

@@ -212,7 +212,7 @@ class Buffer:
             return
         for event in [event for stream in self.streams.values() for event in stream.queue]:
             if event.kind is Kind.RESPONSE and not event.failure and self.size > target:
-                event.failure = Failure("buffer_full", "the result was dropped undelivered, at --max-buffered")
+                event.failure = Failure("result_gone", "the result was dropped undelivered, at --max-buffered")
                 event.data, before = jsonrpc.error(event.answers, event.failure), event.size
                 event.size = len(event.data) + _OVERHEAD
                 self.shrunk(before - event.size)

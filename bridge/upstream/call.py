@@ -26,6 +26,7 @@ class Call:
     posting: asyncio.Task[None] | None = None
     cancelling: asyncio.Task[Failure | None] | None = None  # tells the upstream
     resent = False
+    reported = False  # progress
     asked = False  # the server asked the client something meanwhile
     done = False
 

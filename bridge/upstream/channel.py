@@ -11,14 +11,15 @@ from bridge.upstream.call import AwaitedCall, Call, Question
 from bridge.upstream.connection import Connection
 from bridge.upstream.credentials import Credentials
 from bridge.upstream.ids import fresh_id
-from bridge.upstream.link import Link, State
+from bridge.upstream.link import DEAD_STATUSES, Link, State
 from bridge.upstream.server import Upstream
 from bridge.wire import message as jsonrpc
 from bridge.wire import revisions
 from bridge.wire.message import Message
 
 MAX_REMEMBERED = 1 << 18  # bytes, for a handshake and again for subscriptions
-_DEAD_CONNECTION_STATUSES = (400, 401, 404, 410, 500, 502, 503)
+_GATEWAY_STATUSES = (502, 504)  # the request may have got through
+_BLOCKED = 15.0  # a POST that lasted this long did
 _POST_GRACE = 0.25  # a POST that meets the end of the stream may yet prove that it was not accepted
 _STATE_LOST = "mcp-sse-bridge reconnected to the server. Any state that the server kept for this session is gone."
 
@@ -50,6 +51,7 @@ class Channel:
         self.link = Link(upstream, self, hello, credentials, holder)
         self.calls: dict[int, Call] = {}
         self.questions: dict[int, Question] = {}
+        self._paused_at = 0.0  # since when the client has owed an answer
         self._task_tokens: dict[int, Raw] = {}  # a task reports progress after its call has ended
 
     @property
@@ -131,6 +133,8 @@ class Channel:
             await connection.post(call.encode(), call.credentials)
         except Failure as failure:
             await self._refused(call, failure)
+        except Exception as error:
+            self._end(call, self.upstream.internal(error))
         else:
             link.credentials = call.credentials
             if not call.done:
@@ -160,11 +164,15 @@ class Channel:
         if connection is None:
             self._end(call, failure)
             return
-        if failure.reason != "upstream_lost":
+        cut = failure.reason == "upstream_lost" or failure.data.get("status") in _GATEWAY_STATUSES
+        running = cut and (call.reported or call.asked or self.upstream.loop.time() - call.started > _BLOCKED)
+        if not cut:
             call.connection = None  # nothing runs there, whatever becomes of that stream
         if self._suspect(connection, call.credentials, failure) and not connection.failure:
             await self.link.verdict()
-        if failure.unsent or failure.reason == "upstream_lost":
+        if running and not connection.failure:
+            return  # a proxy gave up on a POST that blocks until its tool ends: the stream will bring the result
+        if failure.unsent or cut:
             self._resend_or_end(call, failure)
         elif connection.failure:
             self._resend_or_end(call, connection.failure if failure.about_credentials else failure)
@@ -173,7 +181,7 @@ class Channel:
 
     def _suspect(self, connection: Connection, credentials: Credentials, failure: Failure) -> bool:
         broke = failure.reason in ("upstream_lost", "upstream_unreachable")
-        suspicious = broke or failure.data.get("status") in _DEAD_CONNECTION_STATUSES
+        suspicious = broke or failure.data.get("status") in DEAD_STATUSES
         if suspicious and not self.questions:  # a ping deadlocks mcp 1.2 while it awaits an answer
             self.link.doubt(connection, credentials)
         return suspicious
@@ -183,8 +191,8 @@ class Channel:
             return
         if call.resent or call.asked or not (failure.unsent or call.method in revisions.READS):
             if call.connection:
-                failure = Failure(failure.reason, f"{failure} The request may or may not have run.")
-            self._end(call, failure)
+                failure = Failure(failure.reason, f"{failure} The request may or may not have run.", **failure.data)
+            self.cancel(call, failure)
             return
         if call.posting and call.posting is not asyncio.current_task():
             call.posting.cancel()
@@ -198,7 +206,7 @@ class Channel:
                 call.posting.cancel()
             return
         loop, timeout = self.upstream.loop, self.upstream.settings.request_timeout
-        left = timeout if call.asked and self.questions else call.deadline - loop.time()
+        left = min(timeout, 1) if call.asked and self.questions else call.deadline - loop.time()
         if left > 0.001:
             call.timer = loop.call_later(left, self._check_deadline, call)
             return
@@ -308,6 +316,7 @@ class Channel:
         token = jsonrpc.our_id(message.params.get("progressToken"))
         if call := self.calls.get(token):
             call.deadline = self.upstream.loop.time() + self.upstream.settings.request_timeout
+            call.reported = True
             if call.token:
                 call.progressed(message.encode_params(progressToken=call.token))
         elif token in self._task_tokens:
@@ -325,6 +334,8 @@ class Channel:
             self.owner.questioned(question)
 
     def _await_answer(self, question: Question) -> None:
+        if not self.questions:
+            self._paused_at = self.upstream.loop.time()
         self.questions[question.id] = question
         question.timer = self.upstream.loop.call_later(self.upstream.settings.input_timeout, self._unanswered, question)
 
@@ -339,8 +350,8 @@ class Channel:
 
     def _settle(self, question: Question) -> None:
         question.timer.cancel()
-        self.questions.pop(question.id, None)
-        deadline = self.upstream.loop.time() + self.upstream.settings.request_timeout
-        for call in self.calls.values():
-            if call.asked:
-                call.deadline = deadline
+        if self.questions.pop(question.id, None) and not self.questions:
+            now, timeout = self.upstream.loop.time(), self.upstream.settings.request_timeout
+            for call in self.calls.values():
+                if call.asked:
+                    call.deadline = min(call.deadline + now - self._paused_at, now + timeout)

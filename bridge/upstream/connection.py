@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import time
 from typing import Protocol
 
 import aiohttp
@@ -20,6 +21,7 @@ from bridge.wire.skim import Skimmer
 _GET_HEADERS = {"Accept": "text/event-stream", "Accept-Encoding": "identity", "Cache-Control": "no-cache"}
 # Without a charset, which some servers refuse.
 _POST_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+_NO_REPAIRS = frozenset[str]()
 _MAX_REDIRECTS = 5
 _MAX_ERROR_BODY = 16384
 _SEND_IN_PIECES = 1 << 18
@@ -40,8 +42,9 @@ class Connection:
         self.credentials = credentials  # the latest that the upstream accepted
         self.failure: Failure | None = None  # why it is closed
         self.heard = 0  # messages so far
+        self.opened_at = 0.0
         self.endpoint_form = ""
-        self.repairs: tuple[str, ...] = ()
+        self.repairs: frozenset[str] = _NO_REPAIRS
         self._receiver = receiver
         self._base = upstream.url
         self._url: URL | None = None
@@ -79,6 +82,7 @@ class Connection:
                 f"sent no {what} within {timeout:g} s (--connect-timeout): "
                 f"a proxy in between may be buffering or compressing the stream. {upstream.advice}",
             ) from None
+        self.opened_at = time.monotonic()
         upstream.reached()
 
     def close(self, failure: Failure) -> None:
@@ -136,7 +140,7 @@ class Connection:
                 self._url = urls.located(target, target.raw_path, query)
             elif response.status == 404 and self._other_url and "prefix" not in self.repairs:
                 self._url, self._prefixed = self._other_url, not self._prefixed
-                self.repairs += ("prefix",)
+                self.repairs |= {"prefix"}
             else:
                 break
         raise upstream.refusal(response, reply, credentials)
@@ -165,6 +169,8 @@ class Connection:
                 await self.post(jsonrpc.notification(method, params, id=request_id), credentials)
             except Failure as failure:
                 self._settle(request_id, failure)
+            except Exception as error:
+                self._settle(request_id, self.upstream.internal(error))
 
         posting = self.upstream.tasks.spawn(post())
         try:
@@ -224,7 +230,7 @@ class Connection:
                 "Give the bridge the final URL, with its scheme.",
                 status=response.status,
             )
-        self.repairs += ("redirect",)
+        self.repairs |= {"redirect"}
         return target
 
     def _headers(self, url: URL, credentials: Credentials, own: dict[str, str]) -> aiohttp.typedefs.LooseHeaders:
@@ -277,10 +283,15 @@ class Connection:
         upstream = self.upstream
         try:
             reference, self.endpoint_form = urls.read_endpoint(data)
-            url = urls.with_query(urls.resolve(self._base, reference), upstream.url.raw_query_string)
+            named = urls.resolve(self._base, reference)
         except ValueError:
             self.close(upstream.failure("upstream_not_sse", "sent an `endpoint` event that holds no URL."))
             return
+        url = urls.with_query(named, upstream.url.raw_query_string)
+        if url != named:
+            self.repairs |= {"query"}
+        if self.endpoint_form.startswith("absolute") and not reference.startswith(f"{url.origin()}/"):
+            self.repairs |= {"origin"}
         prefixed = urls.with_prefix(self._base, url)
         if upstream.settings.messages_url:
             given = URL(upstream.settings.messages_url)

@@ -5,9 +5,13 @@ import re
 from typing import Any
 
 import aiohttp
+from msgspec import Raw
+from yarl import URL
 
 from bridge.upstream.credentials import NO_CREDENTIALS
+from bridge.upstream.handshake import OWN_HELLO
 from bridge.upstream.server import TRANSPORT_ERRORS, Upstream, read_up_to
+from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, urls
 
 Document = dict[str, Any]
@@ -69,3 +73,28 @@ async def _first(upstream: Upstream, required_key: str, *places: str) -> Documen
         if isinstance(document, dict) and required_key in document:
             return document
     return None
+
+
+async def speaks_streamable_http(upstream: Upstream, url: URL) -> bool:
+    """Whether a POST of `initialize` gets JSON-RPC back. A session that this opens is deleted."""
+    own = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    headers = upstream.request_headers(NO_CREDENTIALS, own)
+    body = jsonrpc.notification("initialize", Raw(OWN_HELLO), id=1)
+    try:
+        async with asyncio.timeout(upstream.settings.connect_timeout):
+            for _ in range(2):
+                async with upstream.http.post(url, data=body, headers=headers, allow_redirects=False) as response:
+                    start = await response.content.readany()
+                if target := response.status in (307, 308) and urls.redirected(
+                    url, response.headers.get("Location", "")
+                ):
+                    url = target
+                else:
+                    break
+            if session_id := response.headers.get("Mcp-Session-Id"):
+                headers["Mcp-Session-Id"] = session_id
+                (await upstream.http.delete(url, headers=headers, allow_redirects=False)).release()
+    except TRANSPORT_ERRORS:
+        return False
+    streams = response.status == 200 and response.content_type == "text/event-stream" and b"endpoint" not in start
+    return streams or (b'"jsonrpc"' in start and response.status != 405)

@@ -121,13 +121,18 @@ class Lane:
         try:
             await asyncio.sleep(_PRUNE_DELAY)
             subscriptions = self.link.subscriptions
-            while unwanted := subscriptions.keys() - {uri for watcher in self.watchers for uri in watcher.uris}:
-                uri = Raw(subscriptions.pop(unwanted.pop()))
+            while unwanted := subscriptions.keys() - self._wanted():
+                uri = Raw(subscriptions.pop(name := unwanted.pop()))
                 if self.link.connection:
                     with suppress(Failure):
                         await self._set(Message.of("resources/unsubscribe", {"uri": uri}), self.link.credentials)
+                        if name in self._wanted():  # a subscribe may have overtaken that
+                            await self._set(Message.of("resources/subscribe", {"uri": uri}), self.link.credentials)
         finally:
             self._pruning = None
+
+    def _wanted(self) -> set[str]:
+        return {uri for watcher in self.watchers for uri in watcher.uris}
 
     def close(self, failure: Failure) -> None:
         for watcher in list(self.watchers):

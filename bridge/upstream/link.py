@@ -19,6 +19,7 @@ from bridge.upstream.server import Upstream
 from bridge.wire import rawjson
 from bridge.wire.message import Message
 
+DEAD_STATUSES = (400, 401, 404, 410, 500, 502, 503)  # what one server or another says for a dead connection
 _MAX_BACKOFF = 10.0
 _STEADY = 10.0  # a connection that lasted this long resets the backoff
 _CANCEL_TRIAL = 0.25  # how soon a server that cannot take a cancel drops its stream
@@ -64,6 +65,7 @@ class Link:
         self._keeper: asyncio.Task[None] | None = None
         self._probe: asyncio.Task[None] | None = None
         self._ready_at = 0.0
+        self._cancelled_at = -_VERDICT
         self._flaps = 0
 
     @property
@@ -125,7 +127,8 @@ class Link:
                 with attempt:
                     connection, self.greeting = await shake_hands(connect, self.hello)
                     await self._replay(connection)
-        except Failure as failure:
+        except Exception as error:
+            failure = error if isinstance(error, Failure) else self.upstream.internal(error)
             self._leave(State.RESTING if failure.about_credentials else State.IDLE, failure)
             return failure
         self.credentials, self._ready_at = credentials, self.upstream.loop.time()
@@ -168,6 +171,8 @@ class Link:
         if self.state is State.ON_TRIAL and upstream.survives_cancel is None:
             upstream.survives_cancel = False
             log.warning("upstream dropped its stream after a cancel, so it gets no more", upstream=upstream.label)
+        elif upstream.survives_cancel and upstream.loop.time() - self._cancelled_at < _VERDICT:
+            upstream.survives_cancel = None  # it may be chance, so the next cancel is on trial again
         log.warning("connection lost", upstream=upstream.label, cause=str(connection.failure))
         self._flaps = 0 if upstream.loop.time() - self._ready_at > _STEADY else min(self._flaps + 1, 8)
         self._enter(State.IDLE)
@@ -218,6 +223,7 @@ class Link:
         upstream = self.upstream
         if connection.failure or not upstream.settings.forward_cancel or upstream.survives_cancel is False:
             return None
+        self._cancelled_at = upstream.loop.time()
         if upstream.survives_cancel or self.state is not State.READY:
             return upstream.tasks.spawn(connection.try_post(notice, self.credentials))
         self._enter(State.ON_TRIAL, self._trial(connection, notice))
@@ -257,9 +263,7 @@ class Link:
         finally:
             ping.cancel()
         refusal = ping.result()
-        if refusal is None or refusal.reason == "upstream_lost":
-            return
-        if not refusal.about_credentials or await self._credentials_work(credentials):
+        if refusal and (not refusal.about_credentials or await self._credentials_work(credentials)):
             connection.close(upstream.failure("upstream_lost", "has forgotten the connection."))
 
     async def _credentials_work(self, credentials: Credentials) -> bool:
@@ -276,8 +280,15 @@ class Link:
 
 
 async def _refusal_of_ping(connection: Connection, credentials: Credentials) -> Failure | None:
-    try:
-        await connection.exchange("ping", None, credentials)
-    except Failure as failure:
-        return failure
+    """A refusal that speaks of a dead connection. A 5xx may be a moment's overload, so it must come twice."""
+    for last in (False, True):
+        try:
+            await connection.exchange("ping", None, credentials)
+        except Failure as failure:
+            status = failure.data.get("status")
+            if status in (500, 502, 503) and not last:
+                await asyncio.sleep(0.5)
+                continue
+            return failure if failure.unsent or status in DEAD_STATUSES else None
+        break
     return None

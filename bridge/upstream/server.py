@@ -13,7 +13,7 @@ from yarl import URL
 
 from bridge.errors import Failure
 from bridge.limits import Budget, Roster
-from bridge.logs import log
+from bridge.logs import log, printable
 from bridge.settings import Settings
 from bridge.tasks import Tasks
 from bridge.upstream import network
@@ -37,7 +37,7 @@ class Upstream:
         self.connections = connections
         self.tasks = Tasks()
         self.tally = Tally()
-        self.label = name or "default"
+        self.label = name or ("(default)" if "default" in settings.upstreams else "default")
 
         given = URL(settings.url or "", encoded=True)
         self.url = urls.resolve(URL(settings.url or "").origin(), str(given.with_user(None)))
@@ -120,6 +120,11 @@ class Upstream:
         failure.unsent = True
         return failure
 
+    def internal(self, error: Exception) -> Failure:
+        """Even a fault of the bridge's own must end its request."""
+        log.error("internal error", upstream=self.label, exc_info=error)
+        return Failure("internal_error", f"the bridge failed ({type(error).__name__}). Its log has the details.")
+
     def refusal(self, response: aiohttp.ClientResponse, body: bytes, credentials: Credentials) -> Failure:
         status = response.status
         what = f"answered {response.method} with {status}"
@@ -174,7 +179,7 @@ class Upstream:
                 text = text.replace(word, "***")
         # A server may also spell a secret its own way, as a UUID with dashes for one.
         text = re.sub(r"(?=[\w%+=-]*\d)[\w%+=-]{16,}", "***", text[: 4 * _EXCERPT])
-        return " ".join("".join(c if c.isprintable() else " " for c in text).split())[:_EXCERPT]
+        return " ".join(printable(text).split())[:_EXCERPT]
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:

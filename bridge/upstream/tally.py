@@ -1,7 +1,7 @@
 """What has happened at one upstream, as plain numbers that are cheap to bump on every call."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 from bridge.wire.revisions import CLIENT_METHODS
 
@@ -20,6 +20,13 @@ class Tally:
         self.drops: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
         self.reconnects = 0
+        self.marks = deque([self.totals], maxlen=60)  # earlier totals, at even steps
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        """Calls, and errors among them."""
+        ended = [(outcome, sum(latencies.counts)) for (_, outcome), latencies in self.calls.items()]
+        return sum(count for _, count in ended), sum(count for kind, count in ended if kind not in ("ok", "cancelled"))
 
     def call(self, method: str, outcome: str, seconds: float) -> None:
         # A client chooses the method, and must not be able to grow the set of labels.

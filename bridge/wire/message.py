@@ -43,6 +43,15 @@ class Message:
         return self._meta
 
     @property
+    def size(self) -> int:
+        return sum(map(len, self.fields.values()))
+
+    def read_params(self) -> None:
+        """Raises one of rawjson.MALFORMED where `params` and `meta` would come out empty though they are not."""
+        self._params = rawjson.members_if_object(self.fields.get("params"))
+        self._meta = rawjson.members_if_object(self._params.get("_meta"))
+
+    @property
     def is_request(self) -> bool:
         return bool(self.method and self.id)
 
@@ -102,6 +111,10 @@ def _problem(message: Message) -> str | None:
         return '"id" must be a string or a number'
     if "params" in fields and memoryview(fields["params"])[0] not in b"{[n":
         return '"params" must be an object'
+    try:
+        message.read_params()
+    except rawjson.MALFORMED:
+        return '"params" or its "_meta" has a key twice, or one that is not Unicode'
     return None
 
 

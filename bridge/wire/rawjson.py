@@ -19,6 +19,7 @@ MAX_ITEMS = 1000
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+_decode_text = msgspec.json.Decoder(str).decode
 _decode_members = msgspec.json.Decoder(Members).decode
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -42,6 +43,10 @@ def members(data: Buffer) -> Members:
         position = key.end() + len(raw)
         found[_decode(memoryview(data)[key.start(1) : key.end(1)])] = Raw(memoryview(data)[key.end() : position])
     return found
+
+
+def members_if_object(raw: Raw | None) -> Members:
+    return members(raw) if raw and is_object(raw) else {}
 
 
 def members_or_none(raw: Raw | None) -> Members:
@@ -92,9 +97,12 @@ def value(raw: Buffer | None) -> Any:
 
 
 def text(raw: Buffer | None) -> str:
-    """A string, or "" for anything else."""
-    found = value(raw) if raw and memoryview(raw)[0] == ord('"') else None
-    return found or ""
+    """A string, or "" for anything else. A lone surrogate becomes "?", so that it can be written anywhere."""
+    try:
+        return _decode_text(raw) if raw else ""
+    except MALFORMED:
+        found = value(raw) if raw and memoryview(raw)[0] == ord('"') else None
+        return (found or "").encode(errors="replace").decode()
 
 
 def is_object(raw: Raw | None) -> bool:

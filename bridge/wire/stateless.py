@@ -52,7 +52,9 @@ def validate(headers: Mapping[str, str], message: Message, supported: tuple[str,
         raise _mismatch("Mcp-Name", f"params.{key}")
     if header != revisions.STATELESS:
         text = f"a request without a session must be of revision {revisions.STATELESS}"
-        raise Failure("unsupported_version", text, supported=supported, requested=header[:64])
+        raise Failure(
+            "unsupported_version", text, supported=supported, requested=header[:64].encode(errors="replace").decode()
+        )
     if not version or not rawjson.is_object(meta.get(CAPABILITIES)):
         raise Failure("invalid_params", f"params._meta needs {VERSION} and {CAPABILITIES}")
     if message.method in revisions.REMOVED:

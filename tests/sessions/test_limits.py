@@ -135,3 +135,20 @@ def test_whoever_holds_most_gives_way_least_recently_used_first():
     Member("c1")
     Member("d1")
     assert evicted == ["b3", "b4"]
+
+
+async def test_an_upload_never_costs_another_client_its_result_and_a_dropped_one_still_counts(old, embed):
+    bridge = await embed(max_buffered=1_000_000, reply="sse")
+    client = await bridge.session()
+    reply = await client.post(tool("slow", {"text": "x" * 300_000}))
+    peer, call = await old.next()
+    await reply.event()
+    reply.cut()
+    await until(
+        lambda: not any(stream.reader for stream in bridge.site.registry.sessions[client.id].outbox.streams.values())
+    )
+    assert bridge.upstream.budget.used > 300_000
+    await peer.reply(call, {"text": "y" * 400_000})
+    await until(lambda: bridge.upstream.tally.calls)
+    assert reason(await bridge.client().ask(b"z" * 800_000)) == "buffer_full"
+    assert "result" in await (await client.listen(reply.last_id)).next()

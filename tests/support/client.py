@@ -148,3 +148,11 @@ def retry(original, asked, answers, id=2, **more):
     """The request that answers an `input_required` response."""
     state = {"requestState": asked["result"]["requestState"], "inputResponses": answers}
     return {**original, "id": id, "params": {**original["params"], **state, **more}}
+
+
+async def open_old(http, base, query="", headers=None):
+    """The stream, and a client for its POST URL."""
+    stream = await Client(http, f"{base}/sse{query}", headers).listen()
+    event = await stream.event()
+    assert event["event"] == b"endpoint"
+    return stream, Client(http, base + "/messages/?" + event["data"].decode().partition("?")[2], headers)

@@ -160,3 +160,72 @@ async def test_a_post_never_meets_the_servers_idle_close(old, client):
     await asyncio.sleep(2.2)
     await client.result("count")
     assert old.posts[-1].protocol not in {post.protocol for post in old.posts[:-1]}
+
+
+async def test_when_a_proxy_gives_up_on_a_running_calls_post_the_stream_brings_the_result(old, client):
+    async def time_out(request, peer, message):
+        if message["method"] == "tools/call":
+            calls.append(message)
+            await peer.progress(message)
+            await reported.wait()
+            return web.Response(status=504)
+        return None
+
+    calls, reported, old.on_post = [], asyncio.Event(), time_out
+    reply = await client.post(tool("slow", token=1))
+    reported.set()
+    await asyncio.sleep(0.2)
+    await old.peer.reply(calls[0], {"late": True})
+    assert (await reply.all())[-1]["result"] == {"late": True}
+
+
+async def test_a_post_that_may_have_got_through_is_cancelled_and_its_channel_retired(old, embed):
+    old.on_post = lambda _, __, message: asyncio.sleep(
+        0, web.Response(status=504) if message["method"] == "tools/call" else None
+    )
+    error = await (await embed()).modern().ask(tool("any"))
+    assert "may or may not have run" in error["error"]["message"]
+    await old.peer.closed.wait()
+    assert "notifications/cancelled" in old.peer.methods
+
+
+@pytest.mark.parametrize("statuses", [[503, 429], [503, 503]])
+async def test_a_moment_of_overload_ends_no_other_call(old, client, statuses):
+    pending, left = client.start(tool("slow")), list(statuses)
+    peer, call = await old.next()
+    old.on_post = lambda *_: asyncio.sleep(0, web.Response(status=left.pop(0)) if left else None)
+    assert reason(await client.ask(tool("other"))) == "upstream_refused"
+    await peer.reply(call)
+    assert "result" in await (await pending).next()
+
+
+async def test_questions_that_are_refused_at_once_do_not_hold_off_the_timeout(old, embed):
+    pending = (await embed(request_timeout=0.3, sharing="all")).modern().start(tool("hung"))
+    peer, _ = await old.next()
+    async with asyncio.timeout(20):
+        while not pending.done():
+            await peer.send(id=1, method="roots/list")
+            await asyncio.sleep(0.05)
+    assert reason(await (await pending).next()) == "upstream_timeout"
+
+
+async def test_a_server_that_survived_one_cancel_is_spared_once_it_dies_of_others(old, client):
+    async def die_of_later_cancels(request, peer, message):
+        if message["method"] == "notifications/cancelled":
+            cancels.append(message)
+            if len(cancels) > 1:
+                peer.cut()
+            handled.set()
+            return web.Response(status=202)
+        return None
+
+    cancels, old.on_post = [], die_of_later_cancels
+    for number in range(5):
+        pending, handled = client.start(tool("slow")), asyncio.Event()
+        await old.next()
+        await client.post(notification("notifications/cancelled", requestId=1))
+        await (await pending).all()
+        if number < 3:
+            await handled.wait()
+        await client.ask(request("ping"))
+    assert len(cancels) == 3

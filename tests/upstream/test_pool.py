@@ -107,10 +107,11 @@ async def test_single_serves_20_clients_of_both_eras_over_one_connection(old, br
 async def test_single_keeps_subscriptions_apart_and_outlasts_its_sessions(old, embed):
     bridge = await embed(sharing="single")
     one, other, leaving = [await bridge.session() for _ in range(3)]
-    for client, uri in [(one, "a:1"), (other, "a:2"), (leaving, "a:1")]:
+    for client, uri in [(one, ""), (one, "a:1"), (other, "a:2"), (leaving, "a:1")]:
         assert (await client.ask(request("resources/subscribe", {"uri": uri})))["result"] == {}
     await leaving.ask(request("resources/unsubscribe", {"uri": "a:1"}))
     await leaving.send("DELETE")
+    assert await other.result("count") == {"count": 1}
     listeners = [await one.listen(), await other.listen()]
     for uri in ("a:1", "a:2"):
         await old.peer.send(method="notifications/resources/updated", params={"uri": uri})
