@@ -1,18 +1,20 @@
 """Wiring."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 
 from aiohttp import web
 
+from bridge.errors import UsageError
 from bridge.front import cors, mcp, oauth, old_clients
 from bridge.front.exchange import handler, plain_handler
 from bridge.front.guard import Guard
 from bridge.limits import Budget, Roster
 from bridge.logs import server_logger
 from bridge.ops import health, listings, metrics, page
+from bridge.sessions.draining import drain, finish_relays
 from bridge.sessions.site import Site
+from bridge.sessions.store import Store
 from bridge.settings import Settings
 from bridge.upstream.network import MAX_HEADER
 from bridge.upstream.server import Upstream
@@ -33,7 +35,8 @@ def create_app(settings: Settings) -> web.Application:
     budget = Budget(settings.max_buffered)
     connections, sessions = Roster(settings.max_connections), Roster(settings.max_sessions)
     upstreams = [Upstream(name, own, budget, connections) for name, own in settings.by_upstream().items()]
-    sites = [Site(upstream, sessions) for upstream in upstreams]
+    store = _store(settings)
+    sites = [Site(upstream, sessions, store) for upstream in upstreams]
 
     app = web.Application(handler_args=_SERVER_OPTIONS)
     app[SITES] = sites
@@ -52,14 +55,25 @@ def create_app(settings: Settings) -> web.Application:
     async def run_upstreams(_: web.Application) -> AsyncIterator[None]:
         for upstream in upstreams:
             await upstream.start()
+        await store.start(lambda: (session for site in sites for session in site.registry.sessions.values()))
         upstreams[0].tasks.spawn(listings.mark_time(sites))
         yield
+        await store.close()
         for upstream in upstreams:
             await upstream.close()
 
-    app.on_response_prepare.append(cors.add_headers)
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        cors.add_headers(request, response)
+        if sites[0].draining:
+            response.headers["Connection"] = "close"
+
+    async def shut_down(_: web.Application) -> None:
+        await drain(sites)
+        await finish_relays(sites, settings.drain_timeout)
+
+    app.on_response_prepare.append(add_headers)
     app.cleanup_ctx.append(run_upstreams)
-    app.on_shutdown.append(drain)
+    app.on_shutdown.append(shut_down)
     return app
 
 
@@ -86,18 +100,11 @@ def _add_site(router: web.UrlDispatcher, site: Site, at_root: bool) -> None:
             router.add_route(method, path, plain_handler(guard, serve))
 
 
-async def drain(app: web.Application) -> None:
-    """Take no new work, let calls finish, and end every stream: aiohttp would wait minutes for them."""
-    sites = app[SITES]
-    if sites[0].draining:
-        return
-    for site in sites:
-        site.draining = True
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + sites[0].settings.drain_timeout
+def _store(settings: Settings) -> Store:
+    if not settings.store:
+        return Store()
     try:
-        while loop.time() < deadline and any(site.busy for site in sites):
-            await asyncio.sleep(0.05)
-    finally:
-        for site in sites:
-            site.close()
+        from bridge.sessions.redis_store import RedisStore
+    except ImportError:
+        raise UsageError("--store needs the redis extra: pip install '.[redis]'") from None
+    return RedisStore(settings)

@@ -40,6 +40,12 @@ REASONS: dict[str, tuple[int, int]] = {
     "shutting_down": (503, -31042),
     "session_closed": (502, -31043),
     "result_gone": (502, -31044),
+    "store_unavailable": (503, -31045),
+    "store_settling": (503, -31046),
+    "record_unreadable": (503, -31047),
+    "owner_unreachable": (503, -31048),
+    "owner_lost": (502, -31049),
+    "misdirected": (421, -31050),
     "internal_error": (502, -32603),
 }
 

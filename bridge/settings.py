@@ -99,6 +99,9 @@ class Settings:
     session_ttl: float = _setting(86400, "Time", "An unused session ends.", own=True)
     keepalive: float = _setting(15, "Time", "Longest silence on a client's stream.", own=True)
 
+    store: str | None = _setting(None, "Replicas", "redis:// or rediss:// URL of the store that replicas share.")
+    advertise: str | None = _setting(None, "Replicas", "The URL at which other replicas reach this one.")
+
     # By name, each with its `url` and any settings of its own.
     upstreams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -107,6 +110,9 @@ class Settings:
             check(setting.name, getattr(self, setting.name))
         if self.tls_key and not self.tls_cert:
             raise UsageError("--tls-key needs --tls-cert")
+
+        if self.store and self.sharing == "single" and self.url:
+            raise UsageError("--sharing single keeps one connection, which replicas (--store) cannot share")
 
     @property
     def public_base(self) -> str | None:
@@ -147,7 +153,9 @@ def _problem(name: str, content: Any) -> str | None:
     if isinstance(content, int | float):
         least = 0 if name == "drain_timeout" else 0.001
         return None if least <= content < 1e15 else "must be a positive number"
-    if name.endswith("url") and not _is_web_url(content):
+    if name == "store" and not content.startswith(("redis://", "rediss://")):
+        return "must be a redis:// or rediss:// URL"
+    if name.endswith(("url", "advertise")) and not _is_web_url(content):
         return "must be an http:// or https:// URL, such as http://localhost:8000/sse"
     if name == "upstream_header" and not all(
         re.fullmatch(rf"\s*{_HEADER_NAME}\s*:[^\0-\10\n-\37]*\s*", line, re.ASCII) for line in content

@@ -1,10 +1,11 @@
 """The command line."""
 
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 from bridge.commands import sources
 from bridge.commands.flags import flags, given
@@ -87,7 +88,13 @@ def _migrate(file: Path, /, *, port: int | None = None, force: Switch = False) -
 
 def main() -> None:
     try:
-        app()
+        app(exit_on_error=False, print_error=False)
+        return
+    except UnusedCliTokensError:  # its text, and the value after an unknown flag, may be a secret
+        message = "too many arguments. The command takes one URL, and a value with spaces needs quotes. See --help."
+    except CycloptsError as error:
+        message = re.sub(r"(-[\w-]+)=.*?(?=\.( Did you mean|$))", r"\1", str(error), flags=re.DOTALL)
     except UsageError as error:
-        print(f"mcp-sse-bridge: {error}", file=sys.stderr)
-        sys.exit(2)
+        message = str(error)
+    print(f"mcp-sse-bridge: {message}", file=sys.stderr)
+    sys.exit(2)

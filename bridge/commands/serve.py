@@ -1,23 +1,20 @@
 """Runs the bridge until it is told to stop."""
 
 import asyncio
-import errno
 import json
-import os
 import signal
-import ssl
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from aiohttp import web
-from yarl import URL
 
 from bridge import logs
-from bridge.app import SITES, create_app, drain
-from bridge.errors import UsageError
+from bridge.app import SITES, create_app
+from bridge.commands.listener import Listener
 from bridge.logs import log
+from bridge.sessions.draining import drain
 from bridge.settings import Settings, is_loopback
 
 T = TypeVar("T")
@@ -42,44 +39,19 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
     runner = web.AppRunner(app, shutdown_timeout=1)
     await runner.setup()
     try:
-        _announce(app, settings, await _listen(runner, settings), epilogue)
+        listener = Listener(runner, settings)
+        _announce(app, settings, await listener.open(), epilogue)
         await signals.get()
         log.info("draining", timeout=settings.drain_timeout)
         # The port stays open meanwhile, because answers to the server's requests must still get in.
-        waits = [asyncio.create_task(drain(app)), asyncio.create_task(signals.get())]
+        waits = [asyncio.create_task(drain(app[SITES])), asyncio.create_task(signals.get())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
         await asyncio.wait(waits)
+        await listener.close()
     finally:
         await runner.cleanup()
-
-
-async def _listen(runner: web.AppRunner, settings: Settings) -> str:
-    tls = _tls(settings)
-    try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=4096, ssl_context=tls).start()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
-        flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
-        raise UsageError(
-            f"cannot listen on {settings.host}:{settings.port}: {cause}. Choose another with {flag}."
-        ) from None
-    host = "127.0.0.1" if settings.host in ("0.0.0.0", "") else "::1" if settings.host == "::" else settings.host
-    return str(URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1]))
-
-
-def _tls(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.tls_cert:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt
-    except OSError as error:
-        raise UsageError(
-            f"cannot load --tls-cert and --tls-key as a PEM certificate and its plain key: {error}"
-        ) from None
-    return context
 
 
 def _warn_if_open(app: web.Application) -> None:

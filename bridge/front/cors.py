@@ -16,7 +16,7 @@ def preflight(request: web.Request) -> web.Response:
     return web.Response(status=204, headers=headers)
 
 
-async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     """Runs as any response begins, so that streams get them too."""
     if "Origin" in request.headers and ALLOWED_ORIGIN in request:
         response.headers["Access-Control-Allow-Origin"] = request[ALLOWED_ORIGIN]

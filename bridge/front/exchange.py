@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from bridge.errors import Failure
-from bridge.front import cors, oauth, writer
+from bridge.front import cors, oauth, relay, writer
 from bridge.front.bodies import read_body
 from bridge.front.guard import Guard
 from bridge.sessions.site import Site
@@ -49,12 +49,15 @@ def handler(site: Site, guard: Guard, front: Front, resource: str) -> Handler:
             if request.method == "OPTIONS":
                 return cors.preflight(request)
             caller = guard.identify(request)
+            if relay.HEADER in request.headers:
+                caller = relay.unseal(site.store, request, caller)
             if request.method == "POST":
                 body = await read_body(request, limit, budget)
                 messages = jsonrpc.decode_from_client(body)
             response = await front(site, Exchange(request, caller, body, messages))
         except Failure as failure:
-            site.note(failure)
+            if failure.reason != "misdirected":  # routine between replicas
+                site.note(failure)
             response = writer.failed(failure, messages[0].id if len(messages) == 1 and messages[0].method else None)
         finally:
             budget.release(len(body))

@@ -16,6 +16,7 @@ from bridge.upstream.server import Upstream
 from bridge.wire import urls
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+_FOREIGN = ("cross-site", "same-site")
 _SESSION_PARAMETERS = ("sessionId",)
 
 
@@ -23,10 +24,10 @@ class Guard:
     def __init__(self, upstream: Upstream) -> None:
         self._settings = settings = upstream.settings
         self._origins = {_origin(origin) or origin for origin in settings.allow_origin}
-        self._hosts = {_host(host) for host in (*settings.allow_host, settings.public_url) if host}
+        self._hosts = {_host(host) for host in (*settings.allow_host, settings.public_url, settings.advertise) if host}
         self._checks_host = is_loopback(settings.host) and "*" not in settings.allow_host
         self._good_host: str | None = None
-        self._may_be_local = is_loopback(settings.host) and not self._hosts
+        self._may_be_local = is_loopback(settings.host) and not (self._hosts or settings.store)
 
         forwards = settings.sharing != "single"
         names = {
@@ -45,6 +46,9 @@ class Guard:
             if not self._allows(origin):
                 raise Failure("origin_refused", "this Origin is not allowed. Add it with --allow-origin.")
             request[ALLOWED_ORIGIN] = origin
+        elif request.headers.get("Sec-Fetch-Site") in _FOREIGN and request.path != "/":
+            # An image or a link sends no Origin. Only the status page may be linked to.
+            raise Failure("origin_refused", "a page on another origin may not load this without CORS.")
         host = request.headers.get("Host", "")
         if self._checks_host and host != self._good_host:
             if not (is_loopback(_host(host)) or _host(host) in self._hosts):

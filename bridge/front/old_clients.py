@@ -6,7 +6,7 @@ from dataclasses import replace
 from aiohttp import web
 
 from bridge.errors import Failure
-from bridge.front import sessions, writer
+from bridge.front import owners, writer
 from bridge.front.exchange import Exchange
 from bridge.sessions.session import Session, SessionCall
 from bridge.sessions.site import Site
@@ -45,6 +45,7 @@ async def serve_stream(site: Site, exchange: Exchange) -> web.StreamResponse:
     site.check_open()
     session = site.registry.create(exchange.caller, TRANSPORT)
     try:
+        await site.store.register(session)
         endpoint = f"{site.settings.public_base or ''}{site.prefix}/messages/?session_id={session.id}"
         opening = sse.head(b"", b"endpoint") + endpoint.encode() + b"\n\n"
         return await writer.events(exchange.request, session.listen(None), opening=opening)
@@ -58,7 +59,9 @@ async def serve_message(site: Site, exchange: Exchange) -> web.StreamResponse:
     session_id = exchange.request.query.get("session_id")
     if not session_id:
         raise Failure("session_required", f"the URL has no session_id. Open {site.prefix}/sse first.")
-    session = sessions.find(site, exchange, session_id, TRANSPORT)
+    session = await owners.find(site, exchange, session_id, TRANSPORT)
+    if not isinstance(session, Session):
+        return session
     # The query that counts is that of the stream's URL.
     caller = replace(exchange.caller, credentials=replace(exchange.caller.credentials, query=session.query))
     stream = session.outbox.standalone()

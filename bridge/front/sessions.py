@@ -3,9 +3,9 @@
 from aiohttp import web
 
 from bridge.errors import Failure
-from bridge.front import writer
+from bridge.front import owners, writer
 from bridge.front.exchange import Exchange
-from bridge.sessions.session import Session, SessionCall, binding_of
+from bridge.sessions.session import Session, SessionCall
 from bridge.sessions.site import Site
 from bridge.sessions.streams import Stream
 from bridge.wire import message as jsonrpc
@@ -27,7 +27,9 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     if not session_id:
         raise Failure("session_required", "the request has no Mcp-Session-Id. Send `initialize` first.")
     try:
-        session = find(site, exchange, session_id)
+        session = await owners.find(site, exchange, session_id)
+        if not isinstance(session, Session):
+            return session
         await session.admit(exchange.caller, messages)
         if request.method == "POST":
             return await _post(site, exchange, session)
@@ -42,18 +44,13 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     return web.Response(status=200)
 
 
-def find(site: Site, exchange: Exchange, session_id: str, transport: str = Session.transport) -> Session:
-    session, caller = site.registry.sessions.get(session_id), exchange.caller
-    if session is None or session.transport != transport or session.binding != binding_of(session_id, caller):
-        raise Failure("session_unknown", "the session is unknown or has ended. Send `initialize` again.")
-    return session
-
-
-async def _initialize(site: Site, exchange: Exchange) -> web.Response:
-    site.check_open()
+async def _initialize(site: Site, exchange: Exchange) -> web.StreamResponse:
+    if site.draining:
+        return await owners.hand_over(site, exchange)
     session = site.registry.create(exchange.caller)
     try:
         body = await session.initialize(exchange.messages[0], exchange.caller)
+        await site.store.register(session)
     except BaseException:
         site.registry.end(session, "its handshake failed")
         raise

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from bridge.errors import Failure
-from bridge.front import writer
+from bridge.front import owners, writer
 from bridge.front.exchange import Exchange
 from bridge.sessions.sessionless import BorrowedCall, StatelessCall
 from bridge.sessions.site import Site
@@ -38,12 +38,16 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
         _check_answers(message)
 
     if may_ask and rawjson.value(message.params.get("requestState")) is not None:
+        owner = site.parking.other_replica(message)
+        if owner and (response := await owners.for_parked_call(site, exchange, owner)) is not None:
+            return response
         call = site.parking.find(message, caller)
         stream = _stream(site, request, call.stream.buffer, [message])
         call.resume(message, caller, stream, level)
         return await _reply(exchange, stream, [call], strict=True)
 
-    site.check_open()
+    if site.draining:
+        return await owners.hand_over(site, exchange)
     if message.method == "server/discover":
         return await _discover(site, exchange, profile, supported)
     if message.method == "subscriptions/listen":
@@ -64,6 +68,8 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
 async def serve_without_session(site: Site, exchange: Exchange) -> web.StreamResponse:
     request, caller, requests = exchange.request, exchange.caller, exchange.requests
     _check_post(request)
+    if site.draining and site.store.any_peer():
+        return await owners.hand_over(site, exchange)
     for message in exchange.messages:
         if message.method and not message.id:
             await _pass_on(site, caller, message)

@@ -1,6 +1,8 @@
 """The one writer: turns a stream into a JSON body or an event stream, whichever front it belongs to."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp_sse import EventSourceResponse
@@ -35,8 +37,7 @@ def immediate(
     """A response that the bridge has at hand."""
     body = b"[%b]" % body if batch else body
     if _form(request, reply) == "sse":
-        framed = sse.head(b"") + sse.one_line(body) + b"\n\n"
-        return web.Response(body=framed, headers=headers, content_type="text/event-stream")
+        return web.Response(body=_framed(body), headers=headers, content_type="text/event-stream")
     return web.Response(body=body, headers=headers, content_type="application/json")
 
 
@@ -169,7 +170,7 @@ async def _write(
     last: bool = False,
 ) -> None:
     """Large parts go in slices, so that they are never copied and a stalled client is noticed."""
-    size, budget, loop = sum(map(len, parts)), stream.buffer.upstream.budget, stream.buffer.upstream.loop
+    size, budget = sum(map(len, parts)), stream.buffer.upstream.budget
     small = size <= 2 * _SLICE
     pieces = (
         [b"".join(parts)]
@@ -179,16 +180,31 @@ async def _write(
     budget.charge(size)
     try:
         for piece in pieces:
-            timer = loop.call_later(WRITE_TIMEOUT, _abort, request)
-            try:
-                await (response.write_eof(bytes(piece)) if last and small else response.write(piece))
-            finally:
-                timer.cancel()
+            await in_time(request, response.write_eof(bytes(piece)) if last and small else response.write(piece))
     finally:
         budget.release(size)
 
 
-def _abort(request: web.Request) -> None:
+async def in_time(request: web.Request, writing: Awaitable[None]) -> None:
+    timer = asyncio.get_running_loop().call_later(WRITE_TIMEOUT, abort, request)
+    try:
+        await writing
+    finally:
+        timer.cancel()
+
+
+async def break_off(response: web.StreamResponse, messages: list[bytes]) -> None:
+    """End an event stream that may have stopped inside an event. Under another name, clients skip that one."""
+    with suppress(ConnectionError):
+        if messages:
+            await response.write(b"\nevent: cut\n\n" + b"".join(map(_framed, messages)))
+
+
+def _framed(message: bytes) -> bytes:
+    return sse.head(b"") + sse.one_line(message) + b"\n\n"
+
+
+def abort(request: web.Request) -> None:
     if request.transport:
         request.transport.abort()
 

@@ -17,6 +17,7 @@ async def health(sites: list[Site], _: web.Request, __: Caller) -> web.Response:
             "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
             "activeClients": sum(len(site.registry.sessions) for site in sites),
             "transport": "streamable-http",
+            **({"replica": sites[0].store.id} if sites[0].store.shared else {}),
         }
     )
 

@@ -10,10 +10,11 @@ from typing import Protocol
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.sessions.outbox import Outbox
+from bridge.sessions.store import Record
 from bridge.sessions.streams import Event, Kind, Stream
 from bridge.upstream.call import Call, Question, Vouch
 from bridge.upstream.channel import Channel
-from bridge.upstream.credentials import Caller, Credentials
+from bridge.upstream.credentials import NO_CREDENTIALS, Caller, Credentials
 from bridge.upstream.server import Upstream
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
@@ -45,6 +46,8 @@ class Home(Protocol):
     def changed(self, session: "Session") -> None: ...
 
     def end(self, session: "Session", why: str) -> None: ...
+
+    def drop(self, session: "Session", why: str) -> bool: ...
 
 
 class SessionCall(Call):
@@ -98,7 +101,7 @@ class Session:
         self.query = caller.credentials.query
         self.demands = _strength(caller.credentials)
         self.trusted: Credentials | None = caller.credentials
-        self.created_at = self.last_used = time.time()
+        self.created_at = self.last_used = self._stored_at = time.time()
         self.outbox = Outbox(self.upstream, epoch)
         self.calls: dict[SessionCall, None] = {}
         self._asked: dict[int, Event] = {}
@@ -248,6 +251,49 @@ class Session:
             text = "the client has no stream open that could carry this request"
             self.channel.refuse(question, Failure("client_unavailable", text))
 
+    # For the store.
+
+    @property
+    def movable(self) -> bool:
+        """A session of the old transport ends with its stream."""
+        return bool(self.revision) and self.transport == Session.transport
+
+    @property
+    def epoch(self) -> int:
+        return self.outbox.epoch
+
+    @property
+    def ttl(self) -> float:
+        return self.upstream.settings.session_ttl * 1.5  # the record is renewed in the first half of that surplus
+
+    def record(self) -> Record:
+        link = self.channel.link if self.revision else None
+        return Record(
+            epoch=self.epoch,
+            upstream=self.upstream.name,
+            transport=self.transport,
+            revision=self.revision,
+            client=self.client_name,
+            binding=self.binding,
+            demands=self.demands,
+            created=self.created_at,
+            level=link.level if link else "",
+            hello=link.hello if link else b"",
+            subscriptions=b"\n".join(link.subscriptions.values()) if link else b"",
+        )
+
+    def restore(self, record: Record, caller: Caller) -> None:
+        self.revision, self.client_name, self.created_at = record.revision, record.client, record.created
+        self.demands, self.trusted = record.demands, None if record.demands else NO_CREDENTIALS
+        self.channel = Channel(self.upstream, self, record.hello, caller.credentials, self.holder)
+        link = self.channel.link
+        link.level, link.had_connection = record.level, True
+        link.subscriptions = {rawjson.text(uri): uri for uri in record.subscriptions.splitlines()}
+        self.log("session adopted", epoch=record.epoch)
+
+    def let_go(self, why: str) -> None:
+        self.home.drop(self, why)
+
     # Its life.
 
     def log(self, event: str, **fields: object) -> None:
@@ -270,6 +316,9 @@ class Session:
             return
         if quiet >= settings.idle_timeout and self.revision:
             self._rest()
+        if self.last_used - self._stored_at > settings.session_ttl / 4:
+            self._stored_at = self.last_used
+            self.home.changed(self)
         self._timer = self.upstream.loop.call_later(self._check_interval, self._check_idle)
 
     def _rest(self) -> None:

@@ -62,9 +62,18 @@ class BorrowedCall(PooledCall):
 class Parking:
     """Parked calls by `requestState`: a random handle that works once."""
 
-    def __init__(self, prefix: str = "") -> None:
-        self.prefix = prefix
+    def __init__(self, replica_id: str) -> None:
+        self._replica_id = replica_id
         self.calls: dict[str, StatelessCall] = {}
+
+    def park(self, call: "StatelessCall") -> str:
+        handle = f"{self._replica_id}.{secrets.token_urlsafe(24)}"  # so the store need not know of it
+        self.calls[handle] = call
+        return handle
+
+    def other_replica(self, retry: Message) -> str | None:
+        replica_id, dot, _ = rawjson.text(retry.params["requestState"])[:64].partition(".")
+        return replica_id if dot and replica_id != self._replica_id else None
 
     def find(self, retry: Message, caller: Caller) -> "StatelessCall":
         call = self.calls.get(rawjson.text(retry.params["requestState"]))
@@ -176,8 +185,7 @@ class StatelessCall(BorrowedCall):
             return
         upstream = self.pool.upstream
         self._round = dict(self._open)
-        self._handle = self._parking.prefix + secrets.token_urlsafe(24)
-        self._parking.calls[self._handle] = self
+        self._handle = self._parking.park(self)
         requests: dict[str, object] = {
             key: {"method": question.message.method, "params": question.message.fields.get("params", {})}
             for key, question in self._round.items()

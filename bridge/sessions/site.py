@@ -5,20 +5,23 @@ from bridge.limits import Roster
 from bridge.logs import log
 from bridge.sessions.registry import Registry
 from bridge.sessions.sessionless import Parking
+from bridge.sessions.store import Store
 from bridge.upstream.pool import Pool
 from bridge.upstream.server import Upstream
 
 
 class Site:
     draining = False
+    passing_on = 0  # requests on their way to another replica
 
-    def __init__(self, upstream: Upstream, sessions: Roster) -> None:
+    def __init__(self, upstream: Upstream, sessions: Roster, store: Store) -> None:
         self.upstream = upstream
         self.settings = upstream.settings
         self.prefix = f"/{upstream.name}" if upstream.name else ""
         self.pool = Pool(upstream)
-        self.registry = Registry(upstream, sessions, self.pool)
-        self.parking = Parking()
+        self.registry = Registry(self.pool, sessions, store)
+        self.store = store
+        self.parking = Parking(store.id)
 
     def note(self, failure: Failure) -> None:
         """A request was turned away before it became a call."""
@@ -28,7 +31,10 @@ class Site:
 
     def check_open(self) -> None:
         if self.draining:
-            raise Failure("shutting_down", "the bridge is shutting down and takes no new work. Try again shortly.")
+            raise self.closed()
+
+    def closed(self) -> Failure:
+        return Failure("shutting_down", "the bridge is shutting down and takes no new work. Try again shortly.")
 
     @property
     def busy(self) -> bool:

@@ -14,7 +14,7 @@ from bridge.upstream.credentials import Credentials
 from bridge.upstream.ids import fresh_id
 from bridge.upstream.server import TRANSPORT_ERRORS, Upstream, read_up_to
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, sse, urls
+from bridge.wire import rawjson, scrub, sse, urls
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
 
@@ -182,7 +182,8 @@ class Connection:
         return reply
 
     def excerpt(self, text: bytes) -> str:
-        return self.upstream.excerpt(text, self._url or self._base, self.credentials)
+        cookies = ";".join(morsel.value for morsel in self._cookies or ())
+        return scrub.excerpt(text, self.upstream.secrets(self._url or self._base, self.credentials, cookies))
 
     async def _outcome(self, request_id: int) -> Message | None:
         self._waiting[request_id] = self.upstream.loop.create_future()

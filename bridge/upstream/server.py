@@ -5,7 +5,7 @@ import base64
 import os
 import re
 import time
-from urllib.parse import unquote, unquote_plus
+from urllib.parse import unquote
 
 import aiohttp
 from multidict import CIMultiDict
@@ -13,18 +13,15 @@ from yarl import URL
 
 from bridge.errors import Failure
 from bridge.limits import Budget, Roster
-from bridge.logs import log, printable
+from bridge.logs import log
 from bridge.settings import Settings
 from bridge.tasks import Tasks
 from bridge.upstream import network
 from bridge.upstream.credentials import AUTH_HEADERS, Credentials
 from bridge.upstream.tally import Tally
-from bridge.wire import urls
+from bridge.wire import scrub, urls
 
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-_EXCERPT = 200
-_MAX_SCRUBBED = 1 << 17
-_SHORTEST_SECRET = 4
 
 
 class Upstream:
@@ -128,10 +125,11 @@ class Upstream:
     def refusal(self, response: aiohttp.ClientResponse, body: bytes, credentials: Credentials) -> Failure:
         status = response.status
         what = f"answered {response.method} with {status}"
-        if excerpt := self.excerpt(body, response.url, credentials, response.request_info.headers.get("Cookie", "")):
+        secrets = self.secrets(response.url, credentials, response.request_info.headers.get("Cookie", ""))
+        if excerpt := scrub.excerpt(body, secrets):
             what += f" ({excerpt})"
         if status in (401, 403):
-            return self._denial(response, what, credentials)
+            return self._denial(response, what, credentials, secrets)
         if response.method == "POST":
             failure = self.failure("upstream_refused", what + ".", status=status)
             failure.unsent = status in (404, 410)
@@ -143,7 +141,9 @@ class Upstream:
         guess += "" if guess.endswith("?") else "."
         return self.failure("upstream_not_sse", f"{what}: {guess} {self.advice}", status=status)
 
-    def _denial(self, response: aiohttp.ClientResponse, what: str, credentials: Credentials) -> Failure:
+    def _denial(
+        self, response: aiohttp.ClientResponse, what: str, credentials: Credentials, secrets: list[str]
+    ) -> Failure:
         status, challenge = response.status, ", ".join(response.headers.getall("WWW-Authenticate", ()))
         if challenge:  # it is about Authorization, whoever sent that
             operators = "Authorization" in self.headers or (not credentials.headers and self.has_credentials)
@@ -155,31 +155,18 @@ class Upstream:
         failure = self.failure("unauthorized" if status == 401 else "forbidden", what + ".", status=status)
         if challenge and challenge.isprintable():
             self.challenge = challenge
-            # Some servers quote the token that they reject.
-            for _, content in credentials.headers:
-                for word in content.split()[-1:]:
-                    challenge = challenge.replace(word, "***") if len(word) >= 2 * _SHORTEST_SECRET else challenge
-            failure.challenge = challenge
+            failure.challenge = scrub.challenge(challenge, secrets)
         return failure
 
     @property
     def has_credentials(self) -> bool:
         return any(name in self.headers for name in AUTH_HEADERS)
 
-    def excerpt(self, body: bytes, url: URL, credentials: Credentials, cookies: str = "") -> str:
-        """The start of an error's text, less whatever it echoes of the request."""
-        sent = [*self._secrets, *(content for _, content in credentials.headers)]
+    def secrets(self, url: URL, credentials: Credentials, cookies: str) -> list[str]:
+        """Whatever of a request an error must not echo."""
+        sent = [*self._secrets, *(content for _, content in credentials.headers), *re.split(r"[;=]", cookies)]
         sent += [pair.partition("=")[2] or pair for pair in f"{url.raw_query_string}&{credentials.query}".split("&")]
-        sent += [part for part in url.raw_parts if part not in self.url.raw_parts]
-        sent += re.split(r"[;=]", cookies)
-        words = {word for secret in sent for form in (secret, unquote_plus(secret)) for word in form.split()}
-        text = body[:_MAX_SCRUBBED].decode(errors="replace")
-        for word in sorted(words, key=len, reverse=True):
-            if len(word) >= _SHORTEST_SECRET:
-                text = text.replace(word, "***")
-        # A server may also spell a secret its own way, as a UUID with dashes for one.
-        text = re.sub(r"(?=[\w%+=-]*\d)[\w%+=-]{16,}", "***", text[: 4 * _EXCERPT])
-        return " ".join(printable(text).split())[:_EXCERPT]
+        return sent + [part for part in url.raw_parts if part not in self.url.raw_parts]
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:

@@ -119,3 +119,11 @@ async def test_a_page_on_another_origin_reaches_nothing(old, bridge, http, site,
     assert seen == []
     del old.on_post
     assert await client.result("count") == {"count": 1}
+
+
+@pytest.mark.parametrize("path", ["/tools", "/.well-known/oauth-protected-resource"])
+async def test_nor_does_it_by_a_get_that_has_no_origin(old, bridge, site, page, path):
+    process, seen = bridge(old.url), requests_to(old)
+    await page.goto(f"http://other.test:{site}/")
+    assert await page.evaluate("url => attempt(url, {mode: 'no-cors'})", process.base + path) == "opaque"
+    assert seen == []

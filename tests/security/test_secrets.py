@@ -17,6 +17,15 @@ from tests.support.client import Client, Modern, hello, notification, request, t
 from tests.support.processes import COMMAND
 from tests.support.scripted import Scripted
 
+# Their texts are constants. The store's password has a test of its own, among those of the replicas.
+OF_REPLICAS = {
+    "store_unavailable",
+    "store_settling",
+    "record_unreadable",
+    "owner_unreachable",
+    "owner_lost",
+    "misdirected",
+}
 # Every secret starts with "hush". They are short and have no digit, so that none is hidden merely for looking random.
 LOGIN = "hushUser:hushPassword"
 BASIC = base64.b64encode(LOGIN.encode()).decode()
@@ -258,7 +267,7 @@ async def test_no_error_of_any_kind_holds_a_secret(scene, old):
         await provoke(scene, old)
     assert await asyncio.to_thread(scene.process.popen.wait, 30) == 0
     provoked = set(re.findall(r'"reason": ?"(\w+)"', "\n".join(scene.texts)))
-    assert provoked == set(REASONS) - {"internal_error"}  # which only a bug provokes
+    assert provoked == set(REASONS) - OF_REPLICAS - {"internal_error"}  # which only a bug provokes
     assert all(event in scene.process.output for event in ("request refused", "call failed", "connection lost"))
     assert scene.leaks() == []
 
@@ -337,3 +346,36 @@ def test_a_bad_setting_is_named_without_its_value(tmp_path, given, words):
     output = failed_start(tmp_path, **given)
     assert words in output
     assert secrets_in(output) == set()
+
+
+async def test_a_refused_handshake_that_echoes_the_request_is_scrubbed(scene, old):
+    async def refuse(request, peer, message):
+        await peer.send(id=message["id"], error={"code": 1, "message": f"<{echo(request)}>"})
+        return web.Response(status=202)
+
+    old.on_post = refuse
+    assert "refused `initialize`" in await scene.fails(scene.client().post(hello()), "upstream_refused")
+    assert scene.leaks() == []
+
+
+async def test_a_challenge_that_echoes_the_request_is_scrubbed(scene, old):
+    async def refuse(request, *_):
+        return web.Response(status=403, headers={"WWW-Authenticate": f'Bearer error_description="{echo(request)}"'})
+
+    old.on_post = refuse
+    await scene.fails(scene.client().post(hello()), "forbidden")
+    assert any("error_description" in text for text in scene.texts)
+    assert scene.leaks() == []
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--upstream-header", "Authorization:", "Bearer", "hushOperator", URL],  # the quotes were forgotten
+        [URL, "--upstream-header", "X-Key:", "hushOperator"],
+        [URL, "--tokn=hushToken"],
+        ["serve", URL],
+    ],
+)
+def test_a_command_line_that_does_not_parse_is_not_quoted(tmp_path, args):
+    assert secrets_in(failed_start(tmp_path, args)) == set()

@@ -1,0 +1,85 @@
+-- Everything that must be atomic. ARGV is the action, this replica's id, and the action's arguments.
+local action, me = ARGV[1], ARGV[2]
+local leases, replicas = 'mcpbridge:leases', 'mcpbridge:replicas'
+local generation, settling = 'mcpbridge:generation', 'mcpbridge:settling'
+local VERSION, DAY = 1, 86400000
+
+local function now()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function leased(replica)
+  return tonumber(redis.call('ZSCORE', leases, replica) or 0) > now()
+end
+
+local function session(key)
+  local found = redis.call('HMGET', 'mcpbridge:session:' .. key, 'owner', 'epoch', 'version')
+  return 'mcpbridge:session:' .. key, found[1], tonumber(found[2]), tonumber(found[3]) or VERSION
+end
+
+-- An owner reads this list before it trusts its sessions again.
+local function tell_loser(owner, key, epoch)
+  if owner and owner ~= '' and owner ~= me then
+    redis.call('SADD', 'mcpbridge:lost:' .. owner, key .. ' ' .. epoch)
+    redis.call('PEXPIRE', 'mcpbridge:lost:' .. owner, 7 * DAY)
+  end
+end
+
+if action == 'beat' then
+  local info, lease, behind = ARGV[3], ARGV[4], ARGV[5] == '1'
+  -- While records may be missing, as from a store that came back empty, no session counts as unknown.
+  if redis.call('SET', generation, me .. now(), 'NX') or behind then
+    redis.call('SET', settling, 1, 'PX', lease)
+  end
+  redis.call('ZADD', leases, now() + lease, me)
+  redis.call('HSET', replicas, me, info)
+  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, now() - DAY)) do
+    redis.call('ZREM', leases, gone)
+    redis.call('HDEL', replicas, gone)
+  end
+  local live = redis.call('HMGET', replicas, unpack(redis.call('ZRANGEBYSCORE', leases, now(), '+inf')))
+  return {redis.call('GET', generation), live, redis.call('SMEMBERS', 'mcpbridge:lost:' .. me)}
+
+elseif action == 'heard' then
+  for index = 3, #ARGV do
+    redis.call('SREM', 'mcpbridge:lost:' .. me, ARGV[index])
+  end
+
+elseif action == 'leave' then
+  redis.call('ZREM', leases, me)
+  redis.call('HDEL', replicas, me)
+
+elseif action == 'peer' then
+  return {redis.call('HGET', replicas, ARGV[3]) or '', leased(ARGV[3]) and 1 or 0}
+
+elseif action == 'look_up' then
+  local complete = redis.call('EXISTS', generation) - redis.call('EXISTS', settling)
+  return {redis.call('HGETALL', (session(ARGV[3]))), complete}
+
+elseif action == 'save' then
+  local name, owner, epoch, version = session(ARGV[3])
+  local my_epoch, ttl = tonumber(ARGV[4]), ARGV[5]
+  if version > VERSION or (owner and owner ~= me and epoch >= my_epoch) then
+    return 0
+  end
+  tell_loser(owner, ARGV[3], my_epoch)
+  redis.call('HSET', name, unpack(ARGV, 6))
+  redis.call('PEXPIRE', name, ttl)
+
+elseif action == 'forget' then
+  local name, owner, _, version = session(ARGV[3])
+  if owner == me and version <= VERSION then
+    redis.call('DEL', name)
+  end
+
+elseif action == 'adopt' then
+  local name, owner, epoch = session(ARGV[3])
+  if owner ~= ARGV[4] or epoch ~= tonumber(ARGV[5]) or (owner ~= me and leased(owner)) then
+    return {}
+  end
+  redis.call('HSET', name, 'owner', me, 'epoch', epoch + 1)
+  tell_loser(owner, ARGV[3], epoch + 1)
+  return redis.call('HGETALL', name)
+end
+return 1

@@ -1,0 +1,31 @@
+"""Makes a server's error text safe to show."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote_plus
+
+from bridge.logs import printable
+
+_LENGTH = 200
+_MAX_READ = 1 << 17
+_SHORTEST_SECRET = 4
+
+
+def excerpt(body: bytes, secrets: Iterable[str]) -> str:
+    words = {word for secret in secrets for form in (secret, unquote_plus(secret)) for word in form.split()}
+    text = body[:_MAX_READ].decode(errors="replace")
+    for word in sorted(words, key=len, reverse=True):
+        if len(word) >= _SHORTEST_SECRET:
+            text = text.replace(word, "***")
+    # A server may also spell a secret its own way, as a UUID with dashes for one.
+    text = re.sub(r"(?=[\w%+=-]*\d)[\w%+=-]{16,}", "***", text[: 4 * _LENGTH])
+    return " ".join(printable(text).split())[:_LENGTH]
+
+
+def challenge(header: str, secrets: list[str]) -> str:
+    """Clients act on the other parameters of WWW-Authenticate; only this one is free text."""
+
+    def scrubbed(match: re.Match[str]) -> str:
+        return 'error_description="' + re.sub(r'["\\]', "", excerpt(match[1].encode(), secrets)) + '"'
+
+    return re.sub(r'(?i)error_description\s*=\s*"((?:[^"\\]|\\.)*)"', scrubbed, header)

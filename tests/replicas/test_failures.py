@@ -1,0 +1,172 @@
+"""Owners that leave, die or pause, and a store that goes away."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.support.client import Client, Modern, reason, request, tool, until
+from tests.support.processes import COMMAND
+
+SAMPLE = json.loads(Path(__file__).with_name("record-1.json").read_text())
+
+
+def via(replica, client):
+    return Client(client.http, replica.url, client.headers)
+
+
+async def restart(process):
+    assert await asyncio.to_thread(process.stop) == 0
+    await asyncio.to_thread(process.start)
+
+
+async def test_a_single_bridge_keeps_its_sessions_across_a_restart(old, replicas, http):
+    (only,) = replicas(1, old.url)
+    client = await Client(http, only.url, {"Authorization": "Bearer first"}).initialize()
+    await client.ask(request("resources/subscribe", {"uri": "a:b"}))
+    await restart(only)
+    assert (await client.post(tool("count"), {"Authorization": None})).status == 401
+    warning, response = await (await client.post(tool("count"), {"Authorization": "Bearer second"})).all()
+    assert (warning["params"]["level"], response["result"]) == ("warning", {"count": 1})
+    assert "resources/subscribe" in old.peer.methods
+    assert old.peer.request.headers["Authorization"] == "Bearer second"
+
+
+async def test_a_rolling_restart_under_load_loses_no_session_and_fails_no_call(old, replicas, balance, http):
+    three = replicas(3, old.url)
+    url, outcomes, done = balance(three).url, Counter(), asyncio.Event()
+
+    async def serve():
+        async with asyncio.TaskGroup() as replies:
+            while True:
+                replies.create_task(reply_slowly(*await old.inbox.get()))
+
+    async def reply_slowly(peer, call):
+        await asyncio.sleep(call["params"]["arguments"]["takes"])
+        await peer.reply(call, call["params"]["arguments"])
+
+    async def work(client, takes):
+        while not done.is_set():
+            response = await client.ask(tool("slow", {"takes": takes}))
+            outcomes["ok" if response.get("result", {}).get("takes") == takes else str(response)] += 1
+
+    sessions = [await Client(http, url).initialize() for _ in range(20)]
+    clients = [*sessions, *sessions[:5], *(Modern(http, url, {"X-API-Key": str(number)}) for number in range(5))]
+    server = asyncio.create_task(serve())
+    workers = [asyncio.create_task(work(client, [0.02, 0.1, 2][number % 3])) for number, client in enumerate(clients)]
+    for replica in three:
+        await restart(replica)
+    done.set()
+    await asyncio.gather(*workers)
+    server.cancel()
+    print(dict(outcomes))
+    assert list(outcomes) == ["ok"]
+    assert [await client.result("echo", {"a": 1}) for client in sessions] == [{"a": 1}] * 20
+    assert sum(replica.output.count("session adopted") for replica in three) >= 20
+
+
+async def test_after_a_kill_calls_end_with_errors_and_the_session_answers_again(old, replicas, http):
+    owner, other, third = replicas(3, old.url)
+    client = await Client(http, owner.url).initialize()
+    quiet = via(other, client).start(tool("slow", id="quiet"))
+    await old.next()
+    streaming = via(other, client).start(tool("slow", id="streaming", token=1))
+    peer, call = await old.next()
+    await peer.progress(call)
+    streaming = await streaming
+    await streaming.next()
+    owner.kill()
+    killed = time.monotonic()
+    for reply, request_id in ((await quiet, "quiet"), (streaming, "streaming")):
+        (error,) = await reply.all()
+        assert (reply.status, error["id"], reason(error)) == (200, request_id, "owner_lost")
+    counts = await asyncio.gather(*(via(replica, client).result("count") for replica in (other, third) * 2))
+    print(f"answered again after {time.monotonic() - killed:.1f} s")
+    assert sorted(result["count"] for result in counts) == [1, 2, 3, 4]
+    assert reason(await (await via(third, client).listen(streaming.last_id)).next()) == "result_gone"
+
+
+async def test_a_paused_owner_that_wakes_after_an_adoption_lets_go(old, replicas, store, http):
+    owner, other = replicas(2, old.url)
+    client = await Client(http, owner.url).initialize()
+    first = old.peer
+    owner.signal(signal.SIGSTOP)
+    assert reason(await via(other, client).ask(request("ping"))) == "owner_lost"
+    assert await via(other, client).result("count") == {"count": 1}
+    waiting = client.start(tool("count"))  # the first thing that the owner sees as it wakes
+    await asyncio.sleep(0.1)
+    owner.signal(signal.SIGCONT)
+    assert (await (await waiting).all())[-1]["result"] == {"count": 2}
+    await first.closed.wait()
+    assert first.methods == ["initialize", "notifications/initialized"]
+    assert [store.client.hget(key, "epoch") for key in store.client.keys("mcpbridge:session:*")] == [b"2"]
+
+
+async def test_an_owner_that_answers_is_not_robbed_when_its_lease_is_gone(old, replicas, store, http):
+    (owner,) = replicas(1, old.url)
+    client = await Client(http, owner.url).initialize()
+    for_others = store.url.replace("redis://:", "redis://others:")
+    store.client.acl_setuser("others", True, passwords="+hushStore", commands=["+@all"], keys=["*"])
+    store.client.execute_command("ACL", "SETUSER", "default", "-evalsha")
+    await until(lambda: store.client.zrange("mcpbridge:leases", 0, 0, withscores=True)[0][1] < time.time() * 1000)
+    store.url = for_others
+    (other,) = replicas(1, old.url)
+    assert await via(other, client).result("count") == {"count": 1}
+    assert len(old.peers) == 1
+
+
+async def test_a_store_that_comes_back_empty_is_filled_again_and_nobody_gets_404(old, replicas, store, http):
+    owner, other = replicas(2, old.url)
+    client, unasked = [await Client(http, owner.url).initialize() for _ in range(2)]
+    store.kill()
+    assert await client.result("count") == {"count": 1}
+    reply = await via(other, client).post(tool("count"))
+    assert (reply.status, reason(await reply.next())) == (200, "store_unavailable")
+    assert await (await via(other, client).listen()).event() == {"retry": b"1000"}
+    late = await Client(http, owner.url).initialize()
+
+    owner.signal(signal.SIGSTOP)  # so that the other replica sees the store empty
+    store.start()
+    pending = [asyncio.create_task(via(other, each).result("count")) for each in (client, unasked, late)]
+    await until(lambda: store.client.exists("mcpbridge:generation"))
+    owner.signal(signal.SIGCONT)
+    assert await asyncio.gather(*pending) == [{"count": 2}, {"count": 1}, {"count": 1}]
+    assert (len(store.client.keys("mcpbridge:session:*")), len(old.peers)) == (3, 3)
+
+
+def sample_client(store, replicas, old, http, **changed):
+    store.client.hset(SAMPLE["key"], mapping={**SAMPLE["fields"], **changed})
+    (only,) = replicas(1, old.url, "--token", SAMPLE["token"])
+    return Client(
+        http, only.url, {"Mcp-Session-Id": SAMPLE["session_id"], "Authorization": "Bearer " + SAMPLE["token"]}
+    )
+
+
+async def test_a_record_of_version_1_opens_whole(old, replicas, store, http):
+    assert await sample_client(store, replicas, old, http).result("count") == {"count": 1}
+    assert [message.get("params") for message in old.peer.received[:-1]] == [
+        json.loads(SAMPLE["fields"]["hello"]),
+        None,
+        {"level": "notice"},
+        {"uri": "note://one"},
+        {"uri": "note://two"},
+    ]
+    await until(lambda: store.client.ttl(SAMPLE["key"]) > 0)
+    stored = {name.decode(): content.decode() for name, content in store.client.hgetall(SAMPLE["key"]).items()}
+    assert stored == {**SAMPLE["fields"], "epoch": "4", "owner": stored["owner"]}
+
+
+async def test_a_record_of_a_newer_version_is_refused_by_name_and_left_alone(old, replicas, store, http):
+    client = sample_client(store, replicas, old, http, version="2")
+    before = store.client.hgetall(SAMPLE["key"])
+    assert "record has version 2, and this bridge reads 1" in (await client.ask(tool("count")))["error"]["message"]
+    assert (await client.send("DELETE")).status == 503
+    assert store.client.hgetall(SAMPLE["key"]) == before
+
+
+def test_single_sharing_refuses_a_store():
+    args = [COMMAND, "http://localhost:1/sse", "--sharing", "single", "--store", "redis://localhost:1"]
+    assert "--sharing single keeps one connection" in subprocess.run(args, capture_output=True, text=True).stderr
