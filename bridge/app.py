@@ -68,8 +68,9 @@ def create_app(settings: Settings) -> web.Application:
             response.headers["Connection"] = "close"
 
     async def shut_down(_: web.Application) -> None:
-        await drain(sites)
-        await finish_relays(sites, settings.drain_timeout)
+        if not sites[0].draining:  # the command has its own order: it drains while the port is open
+            await drain(sites)
+            await finish_relays(sites)
 
     app.on_response_prepare.append(add_headers)
     app.cleanup_ctx.append(run_upstreams)

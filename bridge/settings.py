@@ -153,6 +153,8 @@ def _problem(name: str, content: Any) -> str | None:
     if isinstance(content, int | float):
         least = 0 if name == "drain_timeout" else 0.001
         return None if least <= content < 1e15 else "must be a positive number"
+    if name == "host" and content and not _is_web_url(f"http://[{content}]" if ":" in content else f"http://{content}"):
+        return "must be an address or a host name"
     if name == "store" and not content.startswith(("redis://", "rediss://")):
         return "must be a redis:// or rediss:// URL"
     if name.endswith(("url", "advertise")) and not _is_web_url(content):
@@ -177,13 +179,15 @@ def _problem(name: str, content: Any) -> str | None:
 def _is_web_url(text: str) -> bool:
     try:
         url = URL(text)
+        (url.raw_host or "").encode("idna")
+        text.encode()
     except ValueError:
         return False
     return url.scheme in ("http", "https") and bool(url.host)
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
     if not match or match[2] not in _UNITS:
         raise ValueError("expected a number of bytes, or a size such as 64MiB")
     return int(float(match[1]) * _UNITS[match[2]])

@@ -14,7 +14,7 @@ from bridge import logs
 from bridge.app import SITES, create_app
 from bridge.commands.listener import Listener
 from bridge.logs import log
-from bridge.sessions.draining import drain
+from bridge.sessions.draining import drain, finish_relays
 from bridge.settings import Settings, is_loopback
 
 T = TypeVar("T")
@@ -43,15 +43,20 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
         _announce(app, settings, await listener.open(), epilogue)
         await signals.get()
         log.info("draining", timeout=settings.drain_timeout)
-        # The port stays open meanwhile, because answers to the server's requests must still get in.
-        waits = [asyncio.create_task(drain(app[SITES])), asyncio.create_task(signals.get())]
+        # A second signal cuts it short.
+        waits = [asyncio.create_task(_shut_down(app, listener)), asyncio.create_task(signals.get())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
         await asyncio.wait(waits)
-        await listener.close()
     finally:
         await runner.cleanup()
+
+
+async def _shut_down(app: web.Application, listener: Listener) -> None:
+    await drain(app[SITES])  # with the port open, because answers to the server's requests must still get in
+    await listener.close()
+    await finish_relays(app[SITES])
 
 
 def _warn_if_open(app: web.Application) -> None:

@@ -61,7 +61,7 @@ class Guard:
         if settings.token:
             binding = (_bearer(request, settings.token) or _refuse("one of the bridge's tokens (--token)"),)
         if settings.caller_header:
-            named = tuple(",".join(headers.getall(name, ())) for name in settings.caller_header)
+            named = tuple(",".join(content for _, content in _pick(headers, [name])) for name in settings.caller_header)
             binding += named if any(named) else ()
         return Caller(self._credentials(request), binding, request.remote or "", self._is_local(request))
 

@@ -85,8 +85,8 @@ async def _take(site: Site, session: Session, message: Message, caller: Caller, 
         return
     site.check_open()
     if message.method == "initialize":
-        if session.revision or session.opening:
-            raise Failure("invalid_request", "this session has been initialized already")
+        if session.revision or session.opening or session.outbox.closed:
+            raise Failure("invalid_request", "this session is past its `initialize`")
         stream.push(Event(Kind.RESPONSE, await session.initialize(message, caller), message.id))
     elif session.revision:
         call = _Call(message, caller.credentials, session, stream)

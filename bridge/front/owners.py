@@ -29,7 +29,8 @@ async def find(
     if found is None or (site.draining and store.shared and exchange.requests):
         with _passing_on(site, exchange):
             # New work at a draining owner waits for the session's calls to end, then follows it to the next.
-            while session_id in sessions and sessions[session_id].movable:
+            # Not while the client owes an answer, though, which it may need this request for.
+            while (session := sessions.get(session_id)) and session.movable and not session.channel.questions:
                 await asyncio.sleep(_PAUSE / 2)
             found = await _elsewhere(site, exchange, session_id)
     if isinstance(found, Session):
@@ -56,7 +57,15 @@ async def _elsewhere(site: Site, exchange: Exchange, session_id: str) -> Session
         except Failure as failure:
             if failure.reason == "store_settling":
                 continue
+            if (
+                failure.reason == "store_unavailable"
+                and (response := await at_maker(site, exchange, session_id)) is not None
+            ):
+                return response
             raise
+        # Its maker may not have been able to register it.
+        if record is None and (response := await at_maker(site, exchange, session_id)) is not None:
+            return response
         fits = record is not None and record.upstream == site.upstream.name
         _check(exchange, session_id, record.binding if record else "", fits)
         assert record is not None
@@ -72,10 +81,12 @@ async def _elsewhere(site: Site, exchange: Exchange, session_id: str) -> Session
     raise _no_owner()
 
 
-async def for_parked_call(site: Site, exchange: Exchange, replica_id: str) -> web.StreamResponse | None:
-    """None if that replica is gone, and the call with it."""
+async def at_maker(site: Site, exchange: Exchange, handle: str) -> web.StreamResponse | None:
+    """The response of the replica that made a handle. None if that is this one, or gone."""
+    if relay.HEADER in exchange.request.headers:
+        return None
     with _passing_on(site, exchange):
-        peer = await site.store.peer(replica_id)
+        peer = await site.store.maker(handle)
         return await _forward(site, exchange, peer) if peer else None
 
 
@@ -114,11 +125,12 @@ async def _forward(site: Site, exchange: Exchange, peer: Peer) -> web.StreamResp
 
 
 def _attempts() -> Iterator[float]:
-    """The pause before each."""
-    deadline = time.monotonic() + PATIENCE
-    yield 0
-    while time.monotonic() < deadline:
-        yield _PAUSE
+    """The pause before each. One that a draining owner has held for long does not use up the rest."""
+    spent = 0.0
+    while spent < PATIENCE:
+        started = time.monotonic()
+        yield _PAUSE if spent else 0
+        spent += max(min(time.monotonic() - started, 1.0), 0.001)
 
 
 def _no_owner() -> Failure:

@@ -32,6 +32,8 @@ _PASSED_BACK = (
     "Allow",
 )
 _SMALL = 1 << 18
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=1)
+_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 def not_here() -> Failure:
@@ -74,14 +76,14 @@ async def forward(
             relays[scope] = peer
             try:
                 sending = site.store.http.request(
-                    request.method, url, headers=headers, data=data, allow_redirects=False
+                    request.method, url, headers=headers, data=data, allow_redirects=False, timeout=_TIMEOUT
                 )
                 async with sending as answer:
                     return None if answer.status == 421 else await _copy(request, answer, response)
             finally:
                 del relays[scope]
     except TRANSPORT_ERRORS as error:
-        if not response.prepared and (isinstance(error, aiohttp.ClientConnectorError) or request.method == "GET"):
+        if not response.prepared and (isinstance(error, _UNSENT) or request.method == "GET"):
             return None
     failure = Failure("owner_lost", "the replica that served the request is gone. It may or may not have run.")
     if not response.prepared:

@@ -66,7 +66,8 @@ async def _post(site: Site, exchange: Exchange, session: Session) -> web.StreamR
             await session.tell(message, credentials)
     if not requests:
         return web.Response(status=202)
-    site.check_open()
+    if site.draining and not site.store.shared:
+        raise site.closed()
     stream = Stream(session.outbox, [message.id for message in requests])
     writer.choose_form(request, stream, site.settings.reply)
     session.outbox.offer(stream)

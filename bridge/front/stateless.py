@@ -38,8 +38,9 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
         _check_answers(message)
 
     if may_ask and rawjson.value(message.params.get("requestState")) is not None:
-        owner = site.parking.other_replica(message)
-        if owner and (response := await owners.for_parked_call(site, exchange, owner)) is not None:
+        if (
+            response := await owners.at_maker(site, exchange, rawjson.text(message.params["requestState"]))
+        ) is not None:
             return response
         call = site.parking.find(message, caller)
         stream = _stream(site, request, call.stream.buffer, [message])

@@ -11,8 +11,6 @@ _LINGER = 1.5  # for the other replicas to hear of it
 
 async def drain(sites: list[Site]) -> None:
     """Take no new work, let calls finish, and fail the rest by name."""
-    if sites[0].draining:
-        return
     store, timeout = sites[0].store, sites[0].settings.drain_timeout
     for site in sites:
         site.draining = True
@@ -31,11 +29,11 @@ async def drain(sites: list[Site]) -> None:
             site.close()
 
 
-async def finish_relays(sites: list[Site], timeout: float) -> None:
+async def finish_relays(sites: list[Site]) -> None:
     """Once the port is closed, so that no more can come."""
     relays = sites[0].store.relays
     try:
-        await _wait_while(lambda: any(site.passing_on for site in sites), timeout)
+        await _wait_while(lambda: any(site.passing_on for site in sites), sites[0].settings.drain_timeout)
     finally:
         for relay in relays:
             if not relay.expired():

@@ -51,7 +51,8 @@ class RedisStore(Store):
                 socket_connect_timeout=TIMEOUT,
                 retry=Retry(NoBackoff(), 1),  # for a pooled connection that a restart has closed
             )
-        except ValueError:
+            pool.connection_class(**pool.connection_kwargs)  # only to try the URL's options
+        except (TypeError, ValueError):
             raise UsageError("--store must be a URL such as redis://localhost:6379/0") from None
         self._redis = Redis.from_pool(pool)
         self._script = self._redis.register_script(Path(__file__).with_name("store.lua").read_text())
@@ -109,10 +110,12 @@ class RedisStore(Store):
 
     async def _beat(self) -> None:
         started = time.monotonic()  # not its end: the process may be paused in between
-        with suppress(Failure):  # while the store is down, owned sessions carry on
+        if self._down and self.sure:  # requests need not wait for a store that is known to hang
+            self._sure_until = started + LEASE
+        with suppress(Failure, msgspec.DecodeError):  # while the store is down, owned sessions carry on
             info = msgspec.json.encode(self._me)
             generation, live, lost = await self._run("beat", info, int(LEASE * 1000), int(self._behind))
-            peers = [msgspec.json.decode(each, type=Peer) for each in live]
+            peers = [msgspec.json.decode(each, type=Peer) for each in live if each]
             self._live = {peer.id: peer for peer in peers if peer.id != self.id}
             if lost:
                 epochs = {key.decode(): int(epoch) for key, epoch in map(bytes.split, lost)}
@@ -184,7 +187,7 @@ class RedisStore(Store):
         deleted = key in self._unwritten and self._unwritten[key][1] == "forget"
         fields, complete = await self._run("look_up", key)
         if deleted or not fields:
-            if not deleted and (complete < 1 or time.monotonic() < self._settled_at):
+            if not deleted and (not complete or time.monotonic() < self._settled_at):
                 raise Failure("store_settling", "the store is being filled again. Try again shortly.")
             return None
         record = _decode(fields)

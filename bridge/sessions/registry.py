@@ -1,6 +1,5 @@
 """The sessions of one upstream that this process owns."""
 
-import secrets
 import time
 
 from bridge.errors import Failure
@@ -24,7 +23,7 @@ class Registry:
         self._roster = roster
 
     def create(self, caller: Caller, transport: str = Session.transport) -> Session:
-        session_id, single = secrets.token_urlsafe(24), self.upstream.settings.sharing == "single"
+        session_id, single = self.store.new_handle(), self.upstream.settings.sharing == "single"
         session = SharedSession(self, session_id, caller, self._pool) if single else Session(self, session_id, caller)
         session.transport = transport
         return self._admit(session)

@@ -147,6 +147,9 @@ class Session:
         self.opening = True
         try:
             await self.channel.link.ready(caller.credentials)
+        except BaseException:
+            self.channel.close(Failure("session_closed", "the handshake failed"))  # an old client may try again
+            raise
         finally:
             self.opening = False
         assert self.channel.link.greeting is not None

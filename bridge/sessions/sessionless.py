@@ -1,13 +1,13 @@
 """Calls on borrowed channels. One that asks the client something is parked until the client comes back."""
 
 import asyncio
-import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Raw
 
 from bridge.errors import Failure
+from bridge.sessions.store import Store
 from bridge.sessions.streams import Event, Kind, Stream
 from bridge.upstream.call import Question, progress_token
 from bridge.upstream.credentials import Caller
@@ -62,18 +62,14 @@ class BorrowedCall(PooledCall):
 class Parking:
     """Parked calls by `requestState`: a random handle that works once."""
 
-    def __init__(self, replica_id: str) -> None:
-        self._replica_id = replica_id
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self.calls: dict[str, StatelessCall] = {}
 
     def park(self, call: "StatelessCall") -> str:
-        handle = f"{self._replica_id}.{secrets.token_urlsafe(24)}"  # so the store need not know of it
+        handle = self._store.new_handle()
         self.calls[handle] = call
         return handle
-
-    def other_replica(self, retry: Message) -> str | None:
-        replica_id, dot, _ = rawjson.text(retry.params["requestState"])[:64].partition(".")
-        return replica_id if dot and replica_id != self._replica_id else None
 
     def find(self, retry: Message, caller: Caller) -> "StatelessCall":
         call = self.calls.get(rawjson.text(retry.params["requestState"]))

@@ -21,7 +21,7 @@ class Site:
         self.pool = Pool(upstream)
         self.registry = Registry(self.pool, sessions, store)
         self.store = store
-        self.parking = Parking(store.id)
+        self.parking = Parking(store)
 
     def note(self, failure: Failure) -> None:
         """A request was turned away before it became a call."""

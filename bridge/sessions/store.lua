@@ -18,6 +18,13 @@ local function session(key)
   return 'mcpbridge:session:' .. key, found[1], tonumber(found[2]), tonumber(found[3]) or VERSION
 end
 
+-- Records may be missing from a store that is new, restarted from a snapshot, or failed over.
+local function current()
+  local info = redis.pcall('INFO', 'server')
+  local run = type(info) == 'string' and string.match(info, 'run_id:(%x+)') or ''
+  return string.match(redis.call('GET', generation) or '', '^(%x*) ') == run, run
+end
+
 -- An owner reads this list before it trusts its sessions again.
 local function tell_loser(owner, key, epoch)
   if owner and owner ~= '' and owner ~= me then
@@ -28,8 +35,11 @@ end
 
 if action == 'beat' then
   local info, lease, behind = ARGV[3], ARGV[4], ARGV[5] == '1'
-  -- While records may be missing, as from a store that came back empty, no session counts as unknown.
-  if redis.call('SET', generation, me .. now(), 'NX') or behind then
+  local unchanged, run = current()
+  if not unchanged then
+    redis.call('SET', generation, run .. ' ' .. now())
+  end
+  if behind or not unchanged then -- until the owners have caught up, no session counts as unknown
     redis.call('SET', settling, 1, 'PX', lease)
   end
   redis.call('ZADD', leases, now() + lease, me)
@@ -54,8 +64,8 @@ elseif action == 'peer' then
   return {redis.call('HGET', replicas, ARGV[3]) or '', leased(ARGV[3]) and 1 or 0}
 
 elseif action == 'look_up' then
-  local complete = redis.call('EXISTS', generation) - redis.call('EXISTS', settling)
-  return {redis.call('HGETALL', (session(ARGV[3]))), complete}
+  local fields = redis.call('HGETALL', (session(ARGV[3])))
+  return {fields, (#fields > 0 or (current() and redis.call('EXISTS', settling) == 0)) and 1 or 0}
 
 elseif action == 'save' then
   local name, owner, epoch, version = session(ARGV[3])

@@ -1,6 +1,7 @@
 """Where sessions are registered, so that other processes can find them or take them over."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -68,6 +69,15 @@ class Store:
     def sure(self) -> bool:
         """That no session of this process has been adopted behind its back."""
         return True
+
+    def new_handle(self) -> str:
+        """A session id or a `requestState`. It names the replica that made it, for when the store cannot."""
+        return f"{self.id}.{secrets.token_urlsafe(24)}".lstrip(".")
+
+    async def maker(self, handle: str) -> Peer | None:
+        """The other replica that made a handle, if it lives."""
+        replica_id, dot, _ = handle[:64].partition(".")
+        return await self.peer(replica_id) if dot and replica_id != self.id and replica_id.isalnum() else None
 
     async def start(self, owned: Callable[[], Iterable[Stored]]) -> None:
         pass

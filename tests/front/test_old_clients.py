@@ -32,6 +32,18 @@ async def test_everything_arrives_on_the_one_stream_and_the_session_ends_with_it
     assert (await client.post(request("ping"))).status == 404
 
 
+async def test_a_handshake_that_is_dropped_and_tried_again_leaves_one_connection(old, embed, http):
+    stream, client = await open_old(http, (await embed()).base)
+    old.greet = lambda peer: asyncio.sleep(0)
+    dropped = client.start(hello())
+    await until(lambda: old.peers)
+    dropped.cancel()
+    await old.peer.closed.wait()
+    del old.greet
+    await client.post(hello())
+    assert "result" in await stream.next()
+
+
 @pytest.mark.parametrize(
     ("public", "start"), [(None, "/messages/?"), ("https://x.example/a/", "https://x.example/a/messages/?")]
 )

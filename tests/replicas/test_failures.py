@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from bridge.front.owners import PATIENCE
 from tests.support.client import Client, Modern, reason, request, tool, until
 from tests.support.processes import COMMAND
 
@@ -114,8 +115,9 @@ async def test_an_owner_that_answers_is_not_robbed_when_its_lease_is_gone(old, r
     await until(lambda: store.client.zrange("mcpbridge:leases", 0, 0, withscores=True)[0][1] < time.time() * 1000)
     store.url = for_others
     (other,) = replicas(1, old.url)
-    assert await via(other, client).result("count") == {"count": 1}
-    assert len(old.peers) == 1
+    unregistered = await Client(http, owner.url).initialize()
+    assert [await via(other, each).result("count") for each in (client, unregistered)] == [{"count": 1}] * 2
+    assert len(old.peers) == 2
 
 
 async def test_a_store_that_comes_back_empty_is_filled_again_and_nobody_gets_404(old, replicas, store, http):
@@ -123,9 +125,11 @@ async def test_a_store_that_comes_back_empty_is_filled_again_and_nobody_gets_404
     client, unasked = [await Client(http, owner.url).initialize() for _ in range(2)]
     store.kill()
     assert await client.result("count") == {"count": 1}
-    reply = await via(other, client).post(tool("count"))
+    assert await via(other, client).result("echo") == {}
+    unknown = Client(http, other.url, {"Mcp-Session-Id": "unknown"})
+    reply = await unknown.post(tool("count"))
     assert (reply.status, reason(await reply.next())) == (200, "store_unavailable")
-    assert await (await via(other, client).listen()).event() == {"retry": b"1000"}
+    assert await (await unknown.listen()).event() == {"retry": b"1000"}
     late = await Client(http, owner.url).initialize()
 
     owner.signal(signal.SIGSTOP)  # so that the other replica sees the store empty
@@ -135,6 +139,36 @@ async def test_a_store_that_comes_back_empty_is_filled_again_and_nobody_gets_404
     owner.signal(signal.SIGCONT)
     assert await asyncio.gather(*pending) == [{"count": 2}, {"count": 1}, {"count": 1}]
     assert (len(store.client.keys("mcpbridge:session:*")), len(old.peers)) == (3, 3)
+
+
+async def test_a_store_that_comes_back_from_a_snapshot_is_filled_again(old, replicas, store, http):
+    (owner,) = replicas(1, old.url)
+    store.client.save()
+    await Client(http, owner.url).initialize()
+    owner.signal(signal.SIGSTOP)  # so that it never sees the store away
+    store.kill()
+    store.start()
+    owner.signal(signal.SIGCONT)
+    await until(lambda: store.client.keys("mcpbridge:session:*"))
+
+
+async def test_a_draining_owner_holds_new_work_but_not_what_an_answer_needs(old, replicas, http):
+    owner, other = replicas(2, old.url)
+    client = via(other, await Client(http, owner.url).initialize())
+    pending = client.start(tool("ask"))
+    peer, call = await old.next()
+    await peer.send(id="q", method="roots/list")
+    reply = await pending
+    owner.signal(signal.SIGTERM)
+    await until(lambda: "draining" in owner.output)
+    assert await client.result("count") == {"count": 1}
+    await client.answer(await reply.next(), {})
+    held = client.start(tool("count"))
+    await asyncio.sleep(PATIENCE + 1)
+    await peer.reply(call)
+    assert "result" in await reply.next()
+    assert (await (await held).all())[-1]["result"] == {"count": 1}
+    assert len(old.peers) == 2
 
 
 def sample_client(store, replicas, old, http, **changed):
