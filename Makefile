@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
+OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/bench/others/node_modules
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run test test-node lint fuzz chaos image
+.PHONY: run test test-node lint fuzz chaos image bench
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@$(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -16,29 +17,13 @@ test: .venv/test-ready $(PEERS) ## Every test that needs no Node
 test-node: .venv/test-ready $(PEERS) tests/node/node_modules ## Conformance and TypeScript peers; needs Node 22
 	$(BIN)/pytest -m node $(ARGS)
 
+bench: .venv/test-ready $(OTHER_BRIDGES) tests/node/node_modules ## About 20 minutes; needs Node 22 and redis-server
+	$(BIN)/python -m tests.bench.run $(ARGS)
+
 lint: .venv/test-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-
-.venv/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(PIP) install -c constraints.txt -e .
-	@touch $@
-
-.venv/test-ready: .venv/ready
-	$(PIP) install -c constraints.txt -e ".[test]"
-	@touch $@
-
-# Each old SDK needs an environment of its own.
-.peers/mcp-%/ready: tests/interop/requirements/mcp-%.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install -r $<
-	@touch $@
-
-tests/node/node_modules: tests/node/package.json
-	npm install --prefix tests/node --no-package-lock --no-audit --no-fund
-	@touch $@
 
 fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
 	$(PIP) install atheris
@@ -49,3 +34,29 @@ chaos: .venv/test-ready ## The long form of the chaos test
 
 image: ## Builds the image with buildah or docker, and makes a call through it
 	tests/deploy/image.sh
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) install -c constraints.txt -e .
+	@touch $@
+
+.venv/test-ready: .venv/ready
+	$(PIP) install -c constraints.txt -e ".[test]"
+	@touch $@
+
+# Each old SDK and each other bridge needs an environment of its own.
+define environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install -r $<
+	@touch $@
+endef
+
+.peers/mcp-%/ready: tests/interop/requirements/mcp-%.txt
+	$(environment)
+
+.peers/bench-%/ready: tests/bench/others/%.txt
+	$(environment)
+
+%/node_modules: %/package.json
+	npm install --prefix $* --no-package-lock --no-audit --no-fund
+	@touch $@

@@ -26,40 +26,40 @@ def required_scenarios(revision):
     return re.findall(r"- (\S+)", re.search(r"^server:\n((?:  - .+\n)+)", listing, re.MULTILINE)[1])
 
 
-def run_suite(url, revision, tmp_path):
-    """Assert that every scenario that `revision` requires passes at `url`. Return the ids of their warnings.
-
-    The suite also runs scenarios that it does not score. Those are ignored.
-    """
+def _checks(url, revision, tmp_path):
+    """The checks of each required scenario. The suite also runs scenarios that it does not score."""
     if not PACKAGE.exists():
         unavailable("the conformance suite is not installed: run `make test-node`")
-    required = required_scenarios(revision)
-    assert len(required) == REQUIRED[revision]
+    checks = {scenario: [] for scenario in required_scenarios(revision)}
+    assert len(checks) == REQUIRED[revision]
 
     results = Path(tempfile.mkdtemp(prefix=f"conformance-{revision}-", dir=tmp_path))
     options = ["--url", url, "--requirements", revision, "--output-dir", results]
-    run = subprocess.run(
-        [program("node"), PACKAGE / "dist/index.js", "server", *options],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        timeout=150,
-    )
-    checks = {}
+    command = [program("node"), PACKAGE / "dist/index.js", "server", *options]
+    run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", timeout=900)
     for path in results.glob("*/checks.json"):
         scenario = re.fullmatch(r"server-(.+)-\d{4}-\d\d-\d\dT.+", path.parent.name)[1]
-        checks[scenario] = json.loads(path.read_text(encoding="utf-8"))
+        if scenario in checks:
+            checks[scenario] = json.loads(path.read_text(encoding="utf-8"))
+    return checks, run
 
-    problems, warnings = [], set()
-    for scenario in required:
-        if not checks.get(scenario):
-            problems.append(f"{scenario}: did not run")
-        for check in checks.get(scenario, []):
+
+def passed_scenarios(url, revision, tmp_path):
+    """How many have no failed check, which is the suite's own rule."""
+    checks, _ = _checks(url, revision, tmp_path)
+    return sum(bool(each) and all(check["status"] != "FAILURE" for check in each) for each in checks.values())
+
+
+def run_suite(url, revision, tmp_path):
+    """Assert that every scenario that `revision` requires passes at `url`. Return the ids of their warnings."""
+    checks, run = _checks(url, revision, tmp_path)
+    problems, warnings = [f"{scenario}: did not run" for scenario, each in checks.items() if not each], set()
+    for scenario, each in checks.items():
+        for check in each:
             if check["status"] == "WARNING":
                 warnings.add(check["id"])
             elif check["status"] not in ("SUCCESS", "INFO"):  # a skipped check proves nothing
                 problems.append(f"{scenario}: {check['id']}: {check['status']}: {check.get('errorMessage')}")
-    assert not problems, "\n".join([*problems, f"Details are in {results}", run.stdout[-2000:]])
-    assert run.returncode == 0, run.stdout[-4000:]
+    assert not problems, "\n".join([*problems, run.stdout[-2000:]])
+    assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-2000:]
     return warnings

@@ -1,0 +1,77 @@
+"""The processes under measurement."""
+
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.processes import COMMAND, ROOT, Process, free_port, program
+
+HERE, PEERS = Path(__file__).parent, ROOT / ".peers"
+OTHERS = ["npm mcp-proxy", "PyPI mcp-proxy", "FastMCP"]
+FASTMCP = """
+import sys
+from fastmcp.server.providers.proxy import FastMCPProxy, StatefulProxyClient
+proxy = FastMCPProxy(client_factory=StatefulProxyClient(sys.argv[1], mode="legacy").new_stateful)
+proxy.run("http", host="127.0.0.1", port=int(sys.argv[2]))
+"""
+
+
+class Subject(Process):
+    """Figures cover its children too."""
+
+    def _family(self):
+        process = psutil.Process(self.pid)
+        return [process, *process.children(recursive=True)]
+
+    def cpu(self):
+        seconds = 0
+        for process in self._family():
+            with suppress(OSError):
+                seconds += time.clock_gettime(~process.pid << 3 | 2)  # Linux's CPU clock for a process
+        return seconds
+
+    def memory(self):
+        return sum(process.memory_info().rss for process in self._family())
+
+    def peak_memory(self):
+        return int(Path(f"/proc/{self.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+class Lab(ExitStack):
+    """Starts processes on loopback, and ends them all on the way out."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def spawn(self, port, *args):
+        quiet = {"FASTMCP_CHECK_FOR_UPDATES": "off", "MCP_REMOTE_CONFIG_DIR": str(self.folder)}
+        subject = Subject(args, self.folder / f"{port}.log", port=port, env=quiet, cwd=self.folder).start()
+        self.callback(subject.kill)
+        return subject
+
+    def server(self, script=HERE / "upstream.py"):
+        port = free_port()
+        server = self.spawn(port, sys.executable, script, port)
+        server.url = server.base + "/sse"
+        return server
+
+    def redis(self):
+        port = free_port()
+        return self.spawn(port, program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", "")
+
+    def bridge(self, name, url, *flags):
+        port, proxy, node = free_port(), PEERS / "bench-mcp-proxy/bin/mcp-proxy", HERE / "others/node_modules/.bin"
+        remote = [node / "mcp-remote", url, "--transport", "sse-only"]
+        commands = {
+            "ours": [COMMAND, url, "--port", port, *flags],
+            "floor": [sys.executable, HERE / "floor.py", url, port],
+            "npm mcp-proxy": [node / "mcp-proxy", "--host", "127.0.0.1", "--port", port, "--", *remote],
+            "PyPI mcp-proxy": [proxy, "--host", "127.0.0.1", "--port", port, "--", proxy, url],
+            "FastMCP": [PEERS / "bench-fastmcp/bin/python", "-c", FASTMCP, url, port],
+        }
+        return self.spawn(port, *commands[name])

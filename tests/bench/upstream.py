@@ -1,0 +1,84 @@
+"""An old server that costs next to nothing: `upstream.py PORT`. It speaks HTTP straight on the socket."""
+
+import asyncio
+import re
+import sys
+from functools import cache
+from uuid import uuid4
+
+import msgspec
+import uvloop
+
+LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+ACCEPTED = b"HTTP/1.1 202 Accepted\r\nContent-Type: text/plain\r\nContent-Length: 8\r\n\r\nAccepted"
+NOT_FOUND = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n"
+TOOLS = {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]}
+streams = {}
+
+
+@cache
+def filler(size):
+    return b"x" * size
+
+
+def emit(stream, *parts, name=b"message"):
+    parts = [b"event: %b\ndata: " % name, *parts, b"\n\n"]
+    stream.writelines([b"%x\r\n" % sum(map(len, parts)), *parts, b"\r\n"])
+
+
+def answer(stream, message):
+    """`echo` returns its nonce and the length of its `pad`, then `size` bytes."""
+    method, params = message.get("method"), message.get("params") or {}
+    if not method or "id" not in message:
+        return
+    head = b'{"jsonrpc":"2.0","id":%b,"result":' % msgspec.json.encode(message["id"])
+    if method == "tools/call":
+        arguments, token = params["arguments"], params.get("_meta", {}).get("progressToken")
+        if token is not None and arguments.get("progress"):
+            progress = {"method": "notifications/progress", "params": {"progressToken": token, "progress": 1}}
+            emit(stream, msgspec.json.encode({"jsonrpc": "2.0", **progress}))
+        text = b'{"content":[{"type":"text","text":"<%d:%d>' % (arguments["nonce"], len(arguments.get("pad", "")))
+        emit(stream, head, text, filler(arguments.get("size", 0)), b'"}]}}')
+        return
+    info = {"capabilities": {"tools": {}}, "serverInfo": {"name": "bench", "version": "1"}}
+    result = {"initialize": {"protocolVersion": params.get("protocolVersion"), **info}, "tools/list": TOOLS}
+    emit(stream, head, msgspec.json.encode(result.get(method, {})), b"}")
+
+
+class Server(asyncio.Protocol):
+    key = None
+
+    def connection_made(self, transport):
+        self.transport, self.unread = transport, bytearray()
+
+    def connection_lost(self, error):
+        streams.pop(self.key, None)
+
+    def data_received(self, data):
+        self.unread += data
+        while (end := self.unread.find(b"\r\n\r\n") + 4) > 3:
+            length = LENGTH.search(self.unread, 0, end)
+            total = end + (int(length[1]) if length else 0)
+            if len(self.unread) < total:
+                return
+            verb, path, _ = bytes(self.unread[:end]).split(b" ", 2)
+            body, self.unread = self.unread[end:total], self.unread[total:]
+            if (verb, path) == (b"GET", b"/sse"):
+                self.key = b"/messages/?session_id=" + uuid4().hex.encode()
+                streams[self.key] = self.transport
+                self.transport.write(STREAM)
+                emit(self.transport, self.key, name=b"endpoint")
+            elif path in streams:
+                self.transport.write(ACCEPTED)
+                answer(streams[path], msgspec.json.decode(body))
+            else:
+                self.transport.write(NOT_FOUND)
+
+
+async def main():
+    server = await asyncio.get_running_loop().create_server(Server, "127.0.0.1", int(sys.argv[1]), backlog=4096)
+    await server.serve_forever()
+
+
+uvloop.run(main())
