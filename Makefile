@@ -18,6 +18,7 @@ test-node: .venv/test-ready $(PEERS) tests/node/node_modules ## Conformance and 
 	$(BIN)/pytest -m node $(ARGS)
 
 bench: .venv/test-ready $(OTHER_BRIDGES) tests/node/node_modules ## About 20 minutes; needs Node 22 and redis-server
+	$(BIN)/python -m compileall -q bridge
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
 lint: .venv/test-ready

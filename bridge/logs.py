@@ -40,11 +40,6 @@ class _Libraries(logging.Handler):
         log.log(record.levelno, "library", logger=record.name, text=record.getMessage(), exc_info=error)
 
 
-def printable(text: str) -> str:
-    """For text that goes to a terminal outside a log field."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def configure(level: str, form: str) -> None:
     renderer: structlog.typing.Processor = (
         structlog.processors.JSONRenderer()

@@ -18,7 +18,7 @@ from bridge.upstream.credentials import NO_CREDENTIALS
 from bridge.upstream.handshake import OWN_HELLO, shake_hands
 from bridge.upstream.paging import list_all
 from bridge.upstream.server import Upstream
-from bridge.wire import rawjson, revisions, urls
+from bridge.wire import rawjson, revisions, scrub, urls
 from bridge.wire.message import Message
 
 Report = dict[str, Any]
@@ -156,4 +156,4 @@ def _checklist(report: Report) -> str:
         lines += ["", "Run:", "    " + report["command"]]
     else:
         lines += [f"FAIL  {report['cause'].replace('_', ' ')}: {report['error']}", "", report["fix"]]
-    return "\n".join(map(logs.printable, lines))
+    return "\n".join(map(scrub.printable, lines))

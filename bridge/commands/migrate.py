@@ -13,11 +13,11 @@ from urllib.parse import SplitResult, urlsplit
 import json5
 import tomli_w
 
-from bridge import logs
 from bridge.commands.sources import read_text
 from bridge.errors import UsageError
 from bridge.settings import NEVER_FORWARDED, ROUTES, Settings, check, is_loopback
 from bridge.upstream.credentials import AUTH_HEADERS
+from bridge.wire.scrub import printable
 
 Entry = dict[str, Any]
 
@@ -53,7 +53,7 @@ def migrate(file: Path, port: int | None, force: bool) -> None:
     else:
         notes.append(f"found no SSE entry to move, so {OUTPUT} was not written.")
     print(json.dumps(configuration, indent=2), flush=True)
-    print("\n".join(map(logs.printable, notes)), file=sys.stderr)
+    print("\n".join(map(printable, notes)), file=sys.stderr)
 
 
 def _read(file: Path) -> Any:

@@ -1,8 +1,8 @@
 """The one way in for a client's request, whichever front then serves it."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -16,22 +16,15 @@ from bridge.wire import message as jsonrpc
 from bridge.wire.message import Message
 
 
-@dataclass(slots=True)
-class Exchange:
+class Exchange(msgspec.Struct):
     """One HTTP request that the guard has let in."""
 
     request: web.Request
     caller: Caller
     body: bytes | bytearray
     messages: list[Message]
-
-    @property
-    def requests(self) -> list[Message]:
-        return [message for message in self.messages if message.is_request]
-
-    @property
-    def batch(self) -> bool:
-        return jsonrpc.is_batch(self.body)
+    requests: list[Message]  # those of the messages that need a response
+    batch: bool
 
 
 Front = Callable[[Site, Exchange], Awaitable[web.StreamResponse]]
@@ -54,7 +47,8 @@ def handler(site: Site, guard: Guard, front: Front, resource: str) -> Handler:
             if request.method == "POST":
                 body = await read_body(request, limit, budget)
                 messages = jsonrpc.decode_from_client(body)
-            response = await front(site, Exchange(request, caller, body, messages))
+            requests = [message for message in messages if message.is_request]
+            response = await front(site, Exchange(request, caller, body, messages, requests, jsonrpc.is_batch(body)))
         except Failure as failure:
             if failure.reason != "misdirected":  # routine between replicas
                 site.note(failure)

@@ -11,7 +11,7 @@ from yarl import URL
 from bridge.errors import Failure
 from bridge.front.cors import ALLOWED_ORIGIN
 from bridge.settings import is_loopback
-from bridge.upstream.credentials import AUTH_HEADERS, Caller, Credentials, Headers
+from bridge.upstream.credentials import AUTH_HEADERS, NO_CREDENTIALS, Caller, Credentials, Headers
 from bridge.upstream.server import Upstream
 from bridge.wire import urls
 
@@ -86,15 +86,20 @@ class Guard:
         if query:
             pairs = [pair for pair in query.split("&") if urls.parameter_name(pair) not in _SESSION_PARAMETERS]
             query = urls.quoted("&".join(pairs))
-        trace = _pick(headers, _TRACE_HEADERS) if "traceparent" in headers else ()
-        return Credentials(_pick(headers, self._forwarded), query, trace)
+        forwarded, trace = (
+            _pick(headers, self._forwarded),
+            _pick(headers, _TRACE_HEADERS) if "traceparent" in headers else (),
+        )
+        return Credentials(forwarded, query, trace) if forwarded or query or trace else NO_CREDENTIALS
 
 
 def _pick(headers: CIMultiDictProxy[str], names: Iterable[str]) -> Headers:
-    picked = tuple([(name, content) for name in names if name in headers for content in headers.getall(name)])
-    for name, content in picked:
-        if not content.isprintable():
-            raise Failure("invalid_request", f"the {name} header holds characters that cannot be passed on")
+    picked: Headers = ()
+    for name in names:
+        for content in headers.getall(name, ()):
+            if not content.isprintable():
+                raise Failure("invalid_request", f"the {name} header holds characters that cannot be passed on")
+            picked += ((name, content),)
     return picked
 
 

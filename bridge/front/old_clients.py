@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from aiohttp import web
+from msgspec import structs
 
 from bridge.errors import Failure
 from bridge.front import owners, writer
@@ -63,7 +64,7 @@ async def serve_message(site: Site, exchange: Exchange) -> web.StreamResponse:
     if not isinstance(session, Session):
         return session
     # The query that counts is that of the stream's URL.
-    caller = replace(exchange.caller, credentials=replace(exchange.caller.credentials, query=session.query))
+    caller = structs.replace(exchange.caller, credentials=replace(exchange.caller.credentials, query=session.query))
     stream = session.outbox.standalone()
     for message in exchange.messages:
         try:

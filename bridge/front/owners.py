@@ -18,6 +18,15 @@ PATIENCE = 10.0  # long enough for a dead owner's lease to run out
 _PAUSE = 0.1
 
 
+def at_hand(site: Site, exchange: Exchange, session_id: str) -> Session | None:
+    """The usual case, which needs no waiting: the session is here, and knows the caller's credentials."""
+    session, caller = site.registry.sessions.get(session_id), exchange.caller
+    if session is None or site.draining or not site.store.sure or session.transport != Session.transport:
+        return None
+    known = caller.credentials is session.trusted or caller.credentials == session.trusted
+    return session if known and session.binding == binding_of(session_id, caller) else None
+
+
 async def find(
     site: Site, exchange: Exchange, session_id: str, transport: str = Session.transport
 ) -> Session | web.StreamResponse:

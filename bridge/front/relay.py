@@ -3,10 +3,10 @@
 import asyncio
 import hmac
 import io
-from dataclasses import replace
 
 import aiohttp
 from aiohttp import web
+from msgspec.structs import replace
 from multidict import CIMultiDict
 from yarl import URL
 

@@ -27,10 +27,13 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     if not session_id:
         raise Failure("session_required", "the request has no Mcp-Session-Id. Send `initialize` first.")
     try:
-        session = await owners.find(site, exchange, session_id)
-        if not isinstance(session, Session):
-            return session
-        await session.admit(exchange.caller, messages)
+        session = owners.at_hand(site, exchange, session_id)
+        if session is None:
+            found = await owners.find(site, exchange, session_id)
+            if not isinstance(found, Session):
+                return found
+            session = found
+            await session.admit(exchange.caller, messages)
         if request.method == "POST":
             return await _post(site, exchange, session)
         if request.method == "GET":

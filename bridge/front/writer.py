@@ -14,6 +14,13 @@ from bridge.wire import sse
 
 WRITE_TIMEOUT = 60.0  # for a client that takes nothing at all
 _SLICE = 1 << 18
+_NEVER_BLOCKS = 1 << 14  # below the transport's high-water mark
+_JSON = {"Content-Type": "application/json"}
+_BOTH = "application/json, text/event-stream"
+
+
+class _EventResponse(EventSourceResponse):
+    _send_headers_immediately = False  # they go out with the first write, which follows at once
 
 
 def _form(request: web.Request, reply: str) -> str:
@@ -26,8 +33,9 @@ def _form(request: web.Request, reply: str) -> str:
 
 
 def choose_form(request: web.Request, stream: Stream, reply: str) -> None:
-    form = _form(request, reply)
-    stream.streamable, stream.eager = form != "json", form == "sse"
+    if reply != "auto" or request.headers.get("Accept") != _BOTH:
+        form = _form(request, reply)
+        stream.streamable, stream.eager = form != "json", form == "sse"
     stream.reader = request
 
 
@@ -44,7 +52,7 @@ def immediate(
 def failed(failure: Failure, request_id: bytes | None = None, status: int | None = None) -> web.Response:
     body = jsonrpc.error(request_id or failure.request_id, failure)
     status = status or failure.status
-    return web.Response(body=body, status=status, headers=_headers(failure, status), content_type="application/json")
+    return web.Response(body=body, status=status, headers=_headers(failure, status))
 
 
 def lenient(failure: Failure) -> int:
@@ -62,29 +70,28 @@ async def reply(
     strict: bool = False,
 ) -> web.StreamResponse:
     """Answer a POST. With `strict`, a failure has its own HTTP status."""
-    upstream = stream.buffer.upstream
+    keepalives, status, failure = stream.buffer.upstream.keepalives, 200, None
     try:
-        if stream.owed and not stream.live:
-            timer = upstream.loop.call_later(upstream.settings.keepalive, stream.go_live) if stream.streamable else None
-            try:
-                while stream.owed and not stream.live and not stream.ending:
-                    await stream.changed()
-            finally:
-                if timer:
-                    timer.cancel()
-        failure = None if stream.live or not stream.queue else stream.queue[0].failure
-        status = 200 if failure is None else failure.status if strict else lenient(failure)
-        if batch and not all(event.failure for event in stream.queue):
-            status = 200
-        if stream.live or (stream.eager and status == 200):
-            return await events(request, stream, ids=ids, prime=prime)
-        data = [stream.take().data for _ in range(len(stream.queue))]
-        body = b"[%b]" % b",".join(data) if batch else data[0]
-        del data
-        response = await _json(request, stream, body, status)
-        if failure:
-            response.headers.update(_headers(failure, status))
-        return response
+        if stream.streamable:
+            keepalives.start(stream)
+        while stream.owed and not (stream.live or stream.ending):
+            await stream.changed()
+        body, stream.sole = stream.sole, None
+        if body is None:
+            if (
+                not stream.live
+                and all(event.failure for event in stream.queue)
+                and (failure := stream.queue[0].failure)
+            ):
+                status = failure.status if strict else lenient(failure)
+            if stream.live or (stream.eager and status == 200):
+                return await events(request, stream, ids=ids, prime=prime)
+            body = b",".join([stream.take().data for _ in range(len(stream.queue))])
+        if batch:
+            body = b"[%b]" % body
+        if len(body) > _SLICE and status == 200:
+            return await _large_json(request, stream, body)
+        return web.Response(body=body, status=status, headers=_headers(failure, status) if failure else _JSON)
     finally:
         _release(request, stream)
 
@@ -93,9 +100,10 @@ async def events(
     request: web.Request, stream: Stream, *, ids: bool = False, prime: bool = False, opening: bytes = b""
 ) -> web.StreamResponse:
     """Write a stream as events until it finishes, is cut, or goes on in another response."""
-    upstream = stream.buffer.upstream
-    response = EventSourceResponse(allow_all_methods=True, send_timeout=WRITE_TIMEOUT)
-    stream.reader = request
+    keepalives = stream.buffer.upstream.keepalives
+    # With a timeout it has the kernel notice a client that vanished, which a call's stream can do without.
+    response = _EventResponse(allow_all_methods=True, send_timeout=None if ids and stream.unanswered else WRITE_TIMEOUT)
+    stream.reader, stream.live = request, True
     try:
         await response.prepare(request)
         response.stop_streaming()  # its own pings could land inside an event that is written in pieces
@@ -110,9 +118,12 @@ async def events(
                 break
             if parts:
                 await _write(request, response, stream, parts)
-            elif not await _changes_within(stream, upstream.settings.keepalive):
-                await _write(request, response, stream, [sse.KEEPALIVE])
-            parts = []
+                parts = []
+                continue
+            keepalives.stop(stream)
+            keepalives.start(stream)
+            await stream.changed()
+            parts = [] if stream.queue or stream.finished else [sse.KEEPALIVE]
     except ConnectionError:
         pass
     finally:
@@ -122,6 +133,7 @@ async def events(
 
 def _release(request: web.Request, stream: Stream) -> None:
     if stream.reader is request:
+        stream.buffer.upstream.keepalives.stop(stream)
         stream.buffer.detach(stream)
 
 
@@ -140,18 +152,7 @@ def _frames(stream: Stream, ids: bool) -> list[bytes]:
     return parts
 
 
-async def _changes_within(stream: Stream, seconds: float) -> bool:
-    loop, changed = stream.buffer.upstream.loop, stream.changed()
-    timer = loop.call_later(seconds, lambda: None if changed.done() else changed.set_result(False))
-    try:
-        return await changed
-    finally:
-        timer.cancel()
-
-
-async def _json(request: web.Request, stream: Stream, body: bytes, status: int) -> web.StreamResponse:
-    if len(body) <= _SLICE or status != 200:
-        return web.Response(body=body, status=status, content_type="application/json")
+async def _large_json(request: web.Request, stream: Stream, body: bytes) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})
     try:
         await response.prepare(request)
@@ -171,6 +172,9 @@ async def _write(
 ) -> None:
     """Large parts go in slices, so that they are never copied and a stalled client is noticed."""
     size, budget = sum(map(len, parts)), stream.buffer.upstream.budget
+    if size <= _NEVER_BLOCKS and request.transport and not request.transport.get_write_buffer_size():
+        await (response.write_eof if last else response.write)(b"".join(parts))
+        return
     small = size <= 2 * _SLICE
     pieces = (
         [b"".join(parts)]
@@ -211,7 +215,7 @@ def abort(request: web.Request) -> None:
 
 def _headers(failure: Failure, status: int) -> dict[str, str]:
     if status == 503:
-        return {"Retry-After": "1"}
+        return {**_JSON, "Retry-After": "1"}
     if status == 405:
-        return {"Allow": str(failure.data.get("allow", "POST"))}
-    return {"WWW-Authenticate": failure.challenge} if failure.challenge else {}
+        return {**_JSON, "Allow": str(failure.data.get("allow", "POST"))}
+    return {**_JSON, "WWW-Authenticate": failure.challenge} if failure.challenge else _JSON

@@ -11,12 +11,11 @@ MAX_GETS = 4
 
 
 class Outbox(Buffer):
-    _held: Stream | None = None  # has no reader: what waits for the next stream
-
     def __init__(self, upstream: Upstream, epoch: int) -> None:
         super().__init__(upstream)
         self.epoch = epoch
         self.gets: list[Stream] = []
+        self._held: Stream | None = None  # has no reader: what waits for the next stream
 
     def standalone(self) -> Stream:
         """The newest GET stream, or the place where messages wait for one."""

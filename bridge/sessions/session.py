@@ -51,12 +51,11 @@ class Home(Protocol):
 
 
 class SessionCall(Call):
-    _held = 0
-
     def __init__(self, message: Message, credentials: Credentials, session: "Session", stream: Stream) -> None:
         super().__init__(message, credentials)
         self.session = session
         self.stream = stream
+        self._held = 0
 
     def outlive_request(self) -> None:
         """From now on the call is what holds its request's bytes."""
@@ -65,7 +64,8 @@ class SessionCall(Call):
             self.session.upstream.budget.charge(self._held, polite=True)
 
     def accepted(self) -> None:
-        self.stream.accepted()
+        if self.stream.eager:
+            self.stream.go_live()
 
     def progressed(self, notification: bytes) -> None:
         if self.stream.streamable:
@@ -163,7 +163,8 @@ class Session:
         return jsonrpc.result(message.id, {**result, "protocolVersion": self.revision})
 
     def start(self, call: SessionCall) -> None:
-        self._touch()
+        self.last_used = time.time()
+        self.home.used(self)
         limit = self.upstream.settings.max_calls
         if len(self.calls) >= limit:
             text = f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
@@ -301,10 +302,6 @@ class Session:
 
     def log(self, event: str, **fields: object) -> None:
         log.info(event, upstream=self.upstream.label, session=self.name, **fields)
-
-    def _touch(self) -> None:
-        self.last_used = time.time()
-        self.home.used(self)
 
     @property
     def _check_interval(self) -> float:

@@ -28,9 +28,11 @@ class BorrowedCall(PooledCall):
         self.pool = pool
         self.loan = loan
         self.stream = stream
+        self.parked_at = None
 
     def accepted(self) -> None:
-        self.stream.accepted()
+        if self.stream.eager:
+            self.stream.go_live()
 
     def progressed(self, notification: bytes) -> None:
         if self.stream.streamable:
@@ -73,7 +75,7 @@ class Parking:
 
     def find(self, retry: Message, caller: Caller) -> "StatelessCall":
         call = self.calls.get(rawjson.text(retry.params["requestState"]))
-        if call is None or call.identity != caller.identity or not _repeats(retry, call.message):
+        if call is None or call.caller.identity != caller.identity or not _repeats(retry, call.message):
             text = "requestState is unknown, used or expired, or belongs to another request. Start over without it."
             raise Failure("invalid_params", text)
         return call
@@ -82,6 +84,7 @@ class Parking:
 class StatelessCall(BorrowedCall):
     """A 2026-07-28 client's call. It may span several requests, and its tool runs once."""
 
+    # Few calls are ever parked, so these stay with the class until one is.
     _handle = ""
     _charged = 0
     _outcome: Message | Failure | None = None  # if it came while the call was parked
@@ -99,7 +102,7 @@ class StatelessCall(BorrowedCall):
         level: str,
     ) -> None:
         super().__init__(message, caller, pool, loan, stream)
-        self.identity = caller.identity
+        self.caller = caller
         self._parking = parking
         self._capabilities = profile.capabilities
         self._level = level
@@ -229,7 +232,7 @@ class StatelessCall(BorrowedCall):
     def _send_result(self, content: Mapping[str, Any], kind: str) -> None:
         greeting = self.loan.lane.link.greeting
         translated = stateless.result(self.method, content, greeting.server_info if greeting else None, kind)
-        self.stream.push(Event(Kind.RESPONSE, jsonrpc.result(self._request_id, translated), self._request_id))
+        self.stream.respond_with(self._request_id, jsonrpc.result(self._request_id, translated))
 
 
 def _repeats(retry: Message, first: Message) -> bool:

@@ -11,9 +11,6 @@ from bridge.upstream.server import Upstream
 
 
 class Site:
-    draining = False
-    passing_on = 0  # requests on their way to another replica
-
     def __init__(self, upstream: Upstream, sessions: Roster, store: Store) -> None:
         self.upstream = upstream
         self.settings = upstream.settings
@@ -21,6 +18,8 @@ class Site:
         self.pool = Pool(upstream)
         self.registry = Registry(self.pool, sessions, store)
         self.store = store
+        self.draining = False
+        self.passing_on = 0  # requests on their way to another replica
         self.parking = Parking(store)
 
     def note(self, failure: Failure) -> None:

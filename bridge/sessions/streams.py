@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 
+from msgspec import Raw
+
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.upstream.server import Upstream
@@ -24,7 +26,7 @@ class Kind(Enum):
 
 
 class Event:
-    __slots__ = ("answers", "at", "data", "failure", "kind", "sequence", "size", "stream")
+    __slots__ = ("answers", "at", "data", "failure", "kind", "sequence", "size", "stream", "weight")
     stream: "Stream"
     at: float
 
@@ -35,25 +37,12 @@ class Event:
         self.answers = answers  # the client's request id
         self.failure = failure
         self.sequence = 0  # set when a writer takes it
-
-    @property
-    def weight(self) -> int:
-        """Its share of MAX_QUEUED. Capped, so that one very large notification still gets through."""
-        return min(self.size, MAX_QUEUED // 3) if self.kind in (Kind.NOTIFICATION, Kind.LOG) else 0
+        # Its share of MAX_QUEUED. Capped, so that one very large notification still gets through.
+        self.weight = 0 if answers or kind is Kind.REQUEST else min(self.size, MAX_QUEUED // 3)
 
 
 class Stream:
     """The messages for one HTTP response. It can outlive that response, and go on in another."""
-
-    reader: object = None  # whoever writes it to the client now
-    streamable = True  # the client takes an event stream
-    eager = False  # stream as soon as the upstream has accepted the request
-    live = False  # it can no longer be one JSON body
-    resumable = False  # the client has seen an event id
-    ending = False  # nothing will follow what is queued
-    closed = False
-    weight = 0
-    _waiter: asyncio.Future[bool] | None = None
 
     def __init__(self, buffer: "Buffer", request_ids: list[bytes] | None, number: int = 0) -> None:
         self.buffer = buffer
@@ -61,6 +50,16 @@ class Stream:
         self.unanswered = request_ids  # as far as the client knows; None for a stream without end
         self.owed = len(request_ids or ())  # responses that have not come yet
         self.queue: deque[Event] = deque()
+        self.weight = 0
+        self.sole: bytes | None = None  # a response that is all there is, and so never needs the queue
+        self.reader: object = None  # whoever writes it to the client now
+        self.streamable = True  # the client takes an event stream
+        self.eager = False  # stream as soon as the upstream has accepted the request
+        self.live = False  # it can no longer be one JSON body
+        self.resumable = False  # the client has seen an event id
+        self.ending = False  # nothing will follow what is queued
+        self.closed = False
+        self._waiter: asyncio.Future[None] | None = None
         buffer.streams[self.number] = self
 
     @property
@@ -68,7 +67,7 @@ class Stream:
         return not self.queue and (self.ending or (self.unanswered is not None and not self.owed))
 
     def push(self, event: Event) -> None:
-        if event.kind is Kind.RESPONSE:
+        if event.answers:
             self.owed -= 1
         else:
             self.live = True
@@ -78,23 +77,34 @@ class Stream:
             self.wake()
 
     def respond(self, request_id: bytes, outcome: jsonrpc.Message | Failure) -> None:
-        failure = outcome if isinstance(outcome, Failure) else None
-        self.push(Event(Kind.RESPONSE, jsonrpc.response(request_id, outcome), request_id, failure))
+        if isinstance(outcome, Failure):
+            self.push(Event(Kind.RESPONSE, jsonrpc.error(request_id, outcome), request_id, outcome))
+        else:
+            self.respond_with(request_id, outcome.encode(id=Raw(request_id)))
 
-    def accepted(self) -> None:
-        if self.eager:
-            self.go_live()
+    def respond_with(self, request_id: bytes, data: bytes) -> None:
+        if self.owed == 1 and self.reader and not (self.live or self.eager or self.queue):
+            self.sole, self.owed = data, 0
+            self.wake()
+        else:
+            self.push(Event(Kind.RESPONSE, data, request_id))
+
+    def time_is_up(self) -> None:
+        """It has been quiet for --keepalive."""
+        self.go_live()
 
     def go_live(self) -> None:
         self.live = True
         self.wake()
 
     def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(True)
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
 
-    def changed(self) -> asyncio.Future[bool]:
-        self.wake()
+    def changed(self) -> asyncio.Future[None]:
+        if self._waiter:  # a reader that has been replaced
+            self.wake()
         self._waiter = self.buffer.upstream.loop.create_future()
         return self._waiter
 
@@ -143,18 +153,13 @@ class Stream:
 class Buffer:
     """Everything that is held for one session, or for one request without a session."""
 
-    size = 0
-    weight = 0
-    closed = False
-    _counter = 0
-    _replay_weight = 0
-    _timer: asyncio.TimerHandle | None = None
-    _warned = False
-
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.streams: dict[int, Stream] = {}
-        self.replay: deque[Event] | tuple[()] = ()
+        self.replay: deque[Event] | tuple[()] = ()  # an empty deque is half a kilobyte
+        self.size = self.weight = self._replay_weight = self._counter = 0
+        self.closed = self._warned = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def next_number(self) -> int:
         """Numbers streams and events alike."""

@@ -54,7 +54,12 @@ class Subscription:
     def _send(self, message: Message) -> None:
         self._pending.discard(message.method)
         if self._stream.owed:
-            self._stream.push(Event(Kind.NOTIFICATION, message.encode_params(_meta={**message.meta, **self._tag})))
+            self._stream.push(
+                Event(
+                    Kind.NOTIFICATION,
+                    message.encode_params(_meta={**rawjson.members_or_none(message.params.get("_meta")), **self._tag}),
+                )
+            )
 
     def stop(self) -> None:
         if self._stream.owed:

@@ -19,22 +19,26 @@ class Call:
     """A client's request. Each front subclasses it to say where the call's messages go."""
 
     channel: "Channel"
-    timer: asyncio.TimerHandle
-    started = deadline = 0.0
-    id = 0  # upstream; also its progress token there
-    connection: Connection | None = None  # where it was last sent
-    posting: asyncio.Task[None] | None = None
-    cancelling: asyncio.Task[Failure | None] | None = None  # tells the upstream
-    resent = False
-    reported = False  # progress
-    asked = False  # the server asked the client something meanwhile
-    done = False
+    started: float
+    deadline: float
+    id: int  # upstream; also its progress token there
 
     def __init__(self, message: Message, credentials: Credentials) -> None:
         self.message = message
         self.method = message.method
         self.credentials = credentials
-        self.token = progress_token(message)
+        self.token = progress_token(message) if message.meta else None
+        self.connection: Connection | None = None  # where it was last sent
+        self.posting: asyncio.Task[None] | None = None
+        self.cancelling: asyncio.Task[Failure | None] | None = None  # tells the upstream
+        self.timer: asyncio.TimerHandle | None = None  # once it has outlasted one --request-timeout
+        self.resent = False
+        self.reported = False  # progress
+        self.asked = False  # the server asked the client something meanwhile
+        self.done = False
+
+    def time_is_up(self) -> None:
+        self.channel.check_deadline(self)
 
     def encode(self) -> bytes:
         message = self.message

@@ -20,6 +20,7 @@ from bridge.wire.message import Message
 MAX_REMEMBERED = 1 << 18  # bytes, for a handshake and again for subscriptions
 _GATEWAY_STATUSES = (502, 504)  # the request may have got through
 _BLOCKED = 15.0  # a POST that lasted this long did
+_CHECKED = {*revisions.INTRODUCED_IN, "resources/subscribe"}
 _POST_GRACE = 0.25  # a POST that meets the end of the stream may yet prove that it was not accepted
 _STATE_LOST = "mcp-sse-bridge reconnected to the server. Any state that the server kept for this session is gone."
 
@@ -73,7 +74,7 @@ class Channel:
         call.channel = self
         call.started = upstream.loop.time()
         call.deadline = call.started + upstream.settings.request_timeout
-        call.timer = upstream.loop.call_later(upstream.settings.request_timeout, self._check_deadline, call)
+        upstream.request_timeouts.start(call)
         self._send(call)
 
     async def request(self, message: Message, credentials: Credentials) -> Message:
@@ -127,7 +128,8 @@ class Channel:
         try:
             connection = link.connection if link.state is State.READY else await link.ready(call.credentials)
             assert connection is not None
-            self._check(call)
+            if call.method in _CHECKED:
+                self._check(call)
             self.upstream.connections.touch(link)
             call.connection = connection
             await connection.post(call.encode(), call.credentials)
@@ -143,7 +145,7 @@ class Channel:
             if call.id == request_id:
                 call.posting = None
                 if call.done:
-                    call.timer.cancel()
+                    self._stop_clock(call)
 
     def _check(self, call: Call) -> None:
         if self._too_new(call.method):
@@ -200,7 +202,12 @@ class Channel:
         call.resent, call.connection = True, None
         self._send(call)
 
-    def _check_deadline(self, call: Call) -> None:
+    def _stop_clock(self, call: Call) -> None:
+        self.upstream.request_timeouts.stop(call)
+        if call.timer:
+            call.timer.cancel()
+
+    def check_deadline(self, call: Call) -> None:
         if call.done:
             if call.posting:
                 call.posting.cancel()
@@ -208,7 +215,7 @@ class Channel:
         loop, timeout = self.upstream.loop, self.upstream.settings.request_timeout
         left = min(timeout, 1) if call.asked and self.questions else call.deadline - loop.time()
         if left > 0.001:
-            call.timer = loop.call_later(left, self._check_deadline, call)
+            call.timer = loop.call_later(left, self.check_deadline, call)
             return
         connection = call.connection
         what = f"sent neither result nor progress for {timeout:g} s (--request-timeout), so the call was cancelled."
@@ -226,20 +233,14 @@ class Channel:
             kind = outcome.reason
             if call.posting and call.posting is not asyncio.current_task():
                 call.posting.cancel()
-            call.timer.cancel()
+            self._stop_clock(call)
             say = log.info if kind == "cancelled" else log.warning
-            say(
-                "call failed",
-                upstream=upstream.label,
-                method=call.method[:80],
-                reason=kind,
-                cause=str(outcome),
-            )
+            say("call failed", upstream=upstream.label, method=call.method[:80], reason=kind, cause=str(outcome))
         else:
             kind = "error" if outcome.error else "ok"
-            if call.posting is None:  # else the timer stays, to bound a POST that never returns
-                call.timer.cancel()
-            if kind == "ok":
+            if call.posting is None:  # else the clock runs on, to bound a POST that never returns
+                self._stop_clock(call)
+            if kind == "ok" and (call.token or call.method in revisions.SETTERS):
                 self._remember(call)
         upstream.tally.call(call.method, kind, upstream.loop.time() - call.started)
         call.ended(outcome)

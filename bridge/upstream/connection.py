@@ -24,6 +24,7 @@ _POST_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identit
 _NO_REPAIRS = frozenset[str]()
 _MAX_REDIRECTS = 5
 _MAX_ERROR_BODY = 16384
+_SHORTEST_REPLY = len('{"id":1,"result":0}')
 _SEND_IN_PIECES = 1 << 18
 
 
@@ -107,7 +108,7 @@ class Connection:
         if payloads.enabled:
             payloads.log("to upstream", body)
         for _ in range(_MAX_REDIRECTS):
-            url = urls.with_query(self._url, credentials.query)
+            url = urls.with_query(self._url, credentials.query) if credentials.query else self._url
             try:
                 response = await upstream.http.post(
                     url,
@@ -118,12 +119,17 @@ class Connection:
                 try:
                     accepted = response.status < 300
                     # Also a 202's body must be read, or its socket cannot be used again.
-                    reply = await read_up_to(response, upstream.settings.max_message if accepted else _MAX_ERROR_BODY)
+                    if accepted and response.content.is_eof() and response.content.total_bytes < _SHORTEST_REPLY:
+                        reply = b""
+                    else:
+                        limit = upstream.settings.max_message if accepted else _MAX_ERROR_BODY
+                        reply = await read_up_to(response, limit)
                 finally:
                     response.release()
             except TRANSPORT_ERRORS as error:
                 raise upstream.translate(error) from None
-            self._keep_cookies(response)
+            if "Set-Cookie" in response.headers:
+                self._keep_cookies(response)
             if accepted:
                 self.credentials = credentials
                 if self._other_url:
@@ -207,7 +213,8 @@ class Connection:
             for hops_left in reversed(range(_MAX_REDIRECTS)):
                 headers = self._headers(url, self.credentials, _GET_HEADERS)
                 response = await upstream.http.get(url, headers=headers, allow_redirects=False)
-                self._keep_cookies(response)
+                if "Set-Cookie" in response.headers:
+                    self._keep_cookies(response)
                 if response.status == 200 and response.content_type == "text/event-stream":
                     self._base = url
                     return response
@@ -242,17 +249,16 @@ class Connection:
         return headers
 
     def _keep_cookies(self, response: aiohttp.ClientResponse) -> None:
-        if "Set-Cookie" in response.headers:
-            if self._cookies is None:
-                self._cookies = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # unsafe: IP hosts too
-            self._cookies.update_cookies_from_headers(response.headers.getall("Set-Cookie"), response.url)
+        if self._cookies is None:
+            self._cookies = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # unsafe: IP hosts too
+        self._cookies.update_cookies_from_headers(response.headers.getall("Set-Cookie"), response.url)
 
     async def _read(self, stream: aiohttp.ClientResponse) -> None:
         """Awaits only the socket: aiohttp loses buffered data at an abrupt close, and some servers drop replies."""
         what = "ended the stream."
         try:
             while self._feed(await stream.content.readany()):
-                if self._parser.skipping:
+                if not self._parser.between_events and self._parser.skipping:
                     await asyncio.sleep(0)  # a gzip bomb never has to wait for the socket
         except TRANSPORT_ERRORS:
             what = "broke off the stream."
@@ -264,7 +270,7 @@ class Connection:
     def _feed(self, chunk: bytes) -> bool:
         parser, budget = self._parser, self.upstream.budget
         events = parser.feed(chunk)
-        if self._charged or parser.held:
+        if self._charged or not parser.between_events:
             grown, self._charged = parser.held - self._charged, parser.held
             if not budget.charge(grown) and parser.held:
                 events += parser.skip()

@@ -1,13 +1,16 @@
 """Who a request comes from, and what of it goes upstream."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+import msgspec
 
 Headers = tuple[tuple[str, str], ...]
 
 AUTH_HEADERS = ("Authorization", "X-API-Key")
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(slots=True, repr=False, unsafe_hash=True)  # never changed, but `frozen` is slow to make
 class Credentials:
     """What a client sent that the upstream gets to see."""
 
@@ -22,20 +25,19 @@ class Credentials:
 NO_CREDENTIALS = Credentials()
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Caller:
+class Caller(msgspec.Struct, frozen=True):
     credentials: Credentials = NO_CREDENTIALS
     binding: tuple[str, ...] = ()  # the bridge token and the --caller-header values, if there is any
     address: str = ""
     local: bool = False
 
     @property
-    def identity(self) -> tuple[Credentials, tuple[str, ...]]:
-        return self.credentials, self.binding
+    def identity(self) -> Hashable:
+        return self.credentials.headers, self.credentials.query, self.binding
 
     @property
     def anonymous(self) -> bool:
-        return not (self.credentials or self.binding)
+        return not (self.credentials.headers or self.credentials.query or self.binding)
 
     @property
     def holder(self) -> int:

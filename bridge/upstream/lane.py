@@ -19,7 +19,7 @@ _PRUNE_DELAY = 1.0  # a client that listens again at once keeps its subscription
 
 
 class PooledCall(Call):
-    parked_at: float | None = None  # since when it has waited for the client to come back
+    parked_at: float | None  # since when it has waited for the client to come back
 
     def logged(self, message: Message) -> None:
         raise NotImplementedError

@@ -5,6 +5,7 @@ import base64
 import os
 import re
 import time
+from collections.abc import Mapping
 from urllib.parse import unquote
 
 import aiohttp
@@ -15,7 +16,7 @@ from bridge.errors import Failure
 from bridge.limits import Budget, Roster
 from bridge.logs import log
 from bridge.settings import Settings
-from bridge.tasks import Tasks
+from bridge.tasks import Countdown, Tasks
 from bridge.upstream import network
 from bridge.upstream.credentials import AUTH_HEADERS, Credentials
 from bridge.upstream.tally import Tally
@@ -34,6 +35,8 @@ class Upstream:
         self.connections = connections
         self.tasks = Tasks()
         self.tally = Tally()
+        self.request_timeouts = Countdown(settings.request_timeout)
+        self.keepalives = Countdown(settings.keepalive)
         self.label = name or ("(default)" if "default" in settings.upstreams else "default")
 
         given = URL(settings.url or "", encoded=True)
@@ -66,7 +69,7 @@ class Upstream:
         await self.tasks.close()
         await self.http.close()
 
-    def request_headers(self, credentials: Credentials, own: dict[str, str]) -> CIMultiDict[str]:
+    def request_headers(self, credentials: Credentials, own: Mapping[str, str]) -> CIMultiDict[str]:
         headers = CIMultiDict(own)
         if credentials.headers or credentials.trace:
             headers.update(credentials.headers + credentials.trace)

@@ -2,7 +2,8 @@
 
 import base64
 import re
-from typing import NamedTuple
+
+import msgspec
 
 from bridge.wire import rawjson
 
@@ -10,14 +11,14 @@ _MAX_IDS = 3000  # bytes; the id must fit in a header
 _FORM = re.compile(r"(\d{1,18})\.(\d{1,18})\.(\d{1,18})(?:\.([\w=-]+))?", re.ASCII)
 
 
-class EventId(NamedTuple):
+class EventId(msgspec.Struct):
     epoch: int
     stream: int
     sequence: int
     unanswered: list[bytes] | None  # the client's request ids; None on a GET stream
 
     def encode(self) -> bytes:
-        position = b"%d.%d.%d" % self[:3]
+        position = b"%d.%d.%d" % (self.epoch, self.stream, self.sequence)
         if self.unanswered is None:
             return position
         ids = b",".join(self.unanswered)

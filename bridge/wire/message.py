@@ -9,22 +9,26 @@ from bridge.wire import rawjson
 from bridge.wire.rawjson import Buffer, Members, encode
 
 _ID_STARTS = b'"-0123456789'
+_NONE: Members = {}
 _VERSION = Raw(b'"2.0"')
 
 
 class Message:
     """A request (method and id), a notification (method alone) or a response (no method)."""
 
-    __slots__ = ("_meta", "_params", "fields", "id", "method")
+    __slots__ = ("_params", "error", "fields", "id", "is_request", "meta", "method")
 
     def __init__(self, fields: Members) -> None:
         self.fields = fields
         self.method = rawjson.text(fields["method"]) if "method" in fields else ""
         # A copy, because a Raw keeps its whole source alive.
-        raw_id = bytes(fields.get("id", b""))
+        raw_id = bytes(fields["id"]) if "id" in fields else b""
         self.id = raw_id if raw_id and raw_id[0] in _ID_STARTS else b""
+        self.is_request = bool(self.method and self.id)
+        # Some servers write `"error": null` beside a result.
+        self.error = fields["error"] if "error" in fields and rawjson.is_object(fields["error"]) else None
+        self.meta = _NONE  # params._meta, of a client's message only
         self._params: Members | None = None
-        self._meta: Members | None = None
 
     @classmethod
     def of(cls, method: str, params: object = None) -> "Message":
@@ -37,29 +41,15 @@ class Message:
         return self._params
 
     @property
-    def meta(self) -> Members:
-        if self._meta is None:
-            self._meta = rawjson.members_or_none(self.params.get("_meta"))
-        return self._meta
-
-    @property
     def size(self) -> int:
         return sum(map(len, self.fields.values()))
 
     def read_params(self) -> None:
-        """Raises one of rawjson.MALFORMED where `params` and `meta` would come out empty though they are not."""
-        self._params = rawjson.members_if_object(self.fields.get("params"))
-        self._meta = rawjson.members_if_object(self._params.get("_meta"))
-
-    @property
-    def is_request(self) -> bool:
-        return bool(self.method and self.id)
-
-    @property
-    def error(self) -> Raw | None:
-        """Some servers write `"error": null` beside a result."""
-        error = self.fields.get("error")
-        return error if error and rawjson.is_object(error) else None
+        """Unlike `params`, raises one of rawjson.MALFORMED for what it cannot read."""
+        if "params" in self.fields:
+            self._params = params = rawjson.members(self.fields["params"])
+            if "_meta" in params:
+                self.meta = rawjson.members(params["_meta"])
 
     def encode(self, **replaced: object) -> bytes:
         return encode({"jsonrpc": _VERSION, **self.fields, **replaced})
@@ -69,7 +59,7 @@ class Message:
 
 
 def is_batch(body: bytes | bytearray) -> bool:
-    return body[:1] != b"{" and body[:4096].lstrip()[:1] == b"["
+    return not body.startswith(b"{") and body[:4096].lstrip()[:1] == b"["
 
 
 def decode(body: bytes | bytearray) -> list[Message]:
@@ -109,10 +99,11 @@ def _problem(message: Message) -> str | None:
         return '"method" must be a string'
     if "id" in fields and not message.id:
         return '"id" must be a string or a number'
-    if "params" in fields and memoryview(fields["params"])[0] not in b"{[n":
-        return '"params" must be an object'
     try:
         message.read_params()
+    except rawjson.WRONG_SHAPE:
+        # JSON-RPC allows an array, and some clients write null.
+        return None if memoryview(fields["params"])[0] in b"{[n" else '"params" must be an object'
     except rawjson.MALFORMED:
         return '"params" or its "_meta" has a key twice, or one that is not Unicode'
     return None
@@ -120,8 +111,11 @@ def _problem(message: Message) -> str | None:
 
 def our_id(raw: Buffer | None) -> int:
     """An id or token that the bridge gave out, also when it comes back as "7" or 7.0; else 0."""
+    text = bytes(raw or b"")
+    if text.isdigit() and len(text) <= 10:
+        return int(text)
     try:
-        number = float(bytes(raw or b"").strip(b'"'))
+        number = float(text.strip(b'"'))
     except ValueError:
         return 0
     return int(number) if number.is_integer() else 0

@@ -45,10 +45,6 @@ def members(data: Buffer) -> Members:
     return found
 
 
-def members_if_object(raw: Raw | None) -> Members:
-    return members(raw) if raw and is_object(raw) else {}
-
-
 def members_or_none(raw: Raw | None) -> Members:
     """The members of a value that should be an object; none if it is absent or something else."""
     try:

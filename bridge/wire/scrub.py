@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote_plus
 
-from bridge.logs import printable
-
 _LENGTH = 200
 _MAX_READ = 1 << 17
 _SHORTEST_SECRET = 4
+
+
+def printable(text: str) -> str:
+    """For text that goes to a terminal outside a log field."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def excerpt(body: bytes, secrets: Iterable[str]) -> str:

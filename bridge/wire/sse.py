@@ -1,6 +1,8 @@
 """The event-stream format of the WHATWG HTML standard, on bytes and in linear time."""
 
-from typing import NamedTuple
+import re
+
+import msgspec
 
 from bridge.wire.skim import Skimmer
 
@@ -10,10 +12,11 @@ KEEPALIVE = b": keep-alive\n\n"
 
 _BOM = b"\xef\xbb\xbf"
 _MAX_OTHER_LINE = 256
+_WHOLE_EVENT = re.compile(rb"event: message\r?\ndata: ([^\r\n]*)\r?\n\r?\n")
 _LINE_SEPARATORS = {"\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029", "\x85".encode(): rb"\u0085"}
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct):
     name: bytes
     data: bytes | bytearray
 
@@ -25,11 +28,11 @@ class EndlessEventError(Exception):
 class Parser:
     """An event of more than `limit` bytes is not kept: it comes out as a Skimmer that says whose it was."""
 
-    __slots__ = ("_after_cr", "_bom", "_data", "_head", "_in_data", "_limit", "_name", "_size", "_skimmer")
-
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._bom: bytes | None = b""  # the stream's first bytes, until they prove to be a BOM or not
+        self._small = min(limit, 4096)
+        self.between_events = False
         self._after_cr = False
         self._head = b""  # the start of an unfinished line
         self._in_data = False  # the unfinished line is data, and goes straight there
@@ -47,6 +50,10 @@ class Parser:
         return self._skimmer is not None
 
     def feed(self, chunk: bytes) -> list[Event | Skimmer]:
+        # Most chunks are one small event.
+        if self.between_events and len(chunk) <= self._small and (whole := _WHOLE_EVENT.fullmatch(chunk)):
+            return [Event(b"message", whole[1])]
+        self.between_events = False
         if self._bom is not None:
             chunk = self._bom + chunk
             if len(chunk) < len(_BOM) and _BOM.startswith(chunk):
@@ -75,6 +82,7 @@ class Parser:
             self._unfinished(rest, found)
         if self._size > self._limit + MAX_SKIPPED:
             raise EndlessEventError
+        self.between_events = self._data is None and not (self._name or self._skimmer or self._head or self._after_cr)
         return found
 
     def skip(self) -> list[Event | Skimmer]:

@@ -36,7 +36,8 @@ class Profile(NamedTuple):
 def selects(header: str | None, messages: list[Message]) -> bool:
     if header and header not in revisions.HANDSHAKE_REVISIONS:
         return True
-    return any(VERSION in message.meta or CAPABILITIES in message.meta for message in messages)
+    meta = messages[0].meta if messages else {}
+    return VERSION in meta or CAPABILITIES in meta
 
 
 def validate(headers: Mapping[str, str], message: Message, supported: tuple[str, ...]) -> tuple[Profile, str]:

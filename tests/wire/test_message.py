@@ -36,4 +36,4 @@ def test_ids_match_loosely(raw, expected):
 
 @pytest.mark.parametrize("ids", [None, [], [b"1"], [b'"a,\\n\\""', b"1.50"]])
 def test_an_event_id_survives_the_trip(ids):
-    assert EventId.decode(EventId(2, 3, 4, ids).encode().decode()) == (2, 3, 4, ids)
+    assert EventId.decode(EventId(2, 3, 4, ids).encode().decode()) == EventId(2, 3, 4, ids)

@@ -1,6 +1,6 @@
 import json
 import re
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given
@@ -31,13 +31,23 @@ def parse(stream, cuts, limit=1 << 20):
     return [event for start, end in pairwise(edges) for event in parser.feed(stream[start:end])]
 
 
+def plain(events):
+    return [(event.name, event.data) for event in events]
+
+
+WHOLE = [b"event: message\ndata: x\n\n", b"event: message\r\ndata: \r\n\r\n"]
 WORDS = [b"data", b"data:", b"data: ", b"event", b"event:", b"id: 1", b"retry: 5", b":", b" ", b"x", b"\xef\xbb\xbf"]
 STREAMS = st.lists(st.sampled_from([*WORDS, b"\n", b"\n\n", b"\r", b"\r\n", "\u2028é".encode(), b"\0"]), max_size=40)
 
 
 @given(STREAMS.map(b"".join) | st.binary(), st.lists(st.integers(0, 400)))
 def test_any_split_of_any_stream_parses_as_the_standard_says(stream, cuts):
-    assert parse(stream, cuts) == parse(stream, range(len(stream))) == by_the_standard(stream)
+    assert plain(parse(stream, cuts)) == plain(parse(stream, range(len(stream)))) == by_the_standard(stream)
+
+
+@given(st.lists(st.sampled_from([*WHOLE, *WHOLE, *WORDS, b"\n", b"\r"]), max_size=8))
+def test_so_does_a_stream_of_whole_events_among_other_pieces(pieces):
+    assert plain(parse(b"".join(pieces), accumulate(map(len, pieces)))) == by_the_standard(b"".join(pieces))
 
 
 @given(
@@ -50,7 +60,7 @@ def test_an_event_past_the_limit_names_its_id_wherever_that_stands(order, one, o
     skimmed, following = parse(b"".join(b"data: %b\n" % line for line in lines) + b"\ndata: next\n\n", cuts, limit=50)
     assert isinstance(skimmed, Skimmer)
     assert (skimmed.id, skimmed.is_request) == (b"1234567", False)
-    assert following == (b"message", b"next")
+    assert plain([following]) == [(b"message", b"next")]
 
 
 @pytest.mark.parametrize("start", [b"data: ", b": ", b""])
