@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import io
 
 import aiohttp
 from aiohttp import web
@@ -14,9 +13,11 @@ from bridge.errors import Failure
 from bridge.front import writer
 from bridge.sessions.site import Site
 from bridge.sessions.store import Peer, Store
+from bridge.upstream import network
 from bridge.upstream.credentials import Caller
 from bridge.upstream.server import TRANSPORT_ERRORS
 from bridge.wire import message as jsonrpc
+from bridge.wire.large import SLICE, Large
 from bridge.wire.message import Message
 
 HEADER = "Mcp-Bridge-Relay"
@@ -31,7 +32,6 @@ _PASSED_BACK = (
     "Retry-After",
     "Allow",
 )
-_SMALL = 1 << 18
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=1)
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
@@ -69,7 +69,7 @@ async def forward(
     address = request.remote or "unknown"
     headers[HEADER] = f"{peer.id} {_seal(peer.secret, request, address)} {address}"
     url = URL(peer.address + request.rel_url.raw_path_qs, encoded=True)
-    data = io.BytesIO(body) if len(body) > _SMALL else bytes(body) or None
+    data = network.sized_body(Large(body), headers) if len(body) > SLICE else bytes(body) or None
     relays, response = site.store.relays, web.StreamResponse()
     try:
         async with asyncio.timeout(None) as scope:  # the store ends it if the peer is gone
@@ -97,7 +97,7 @@ async def forward(
 
 async def _copy(request: web.Request, answer: aiohttp.ClientResponse, stream: web.StreamResponse) -> web.StreamResponse:
     headers = {name: answer.headers[name] for name in _PASSED_BACK if name in answer.headers}
-    if answer.content_length is not None and answer.content_length <= _SMALL:
+    if answer.content_length is not None and answer.content_length <= SLICE:
         return web.Response(status=answer.status, headers=headers, body=await answer.read())
     stream.set_status(answer.status)
     stream.headers.update(headers)

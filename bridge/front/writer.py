@@ -1,7 +1,7 @@
 """The one writer: turns a stream into a JSON body or an event stream, whichever front it belongs to."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import suppress
 
 from aiohttp import web
@@ -11,9 +11,9 @@ from bridge.errors import Failure
 from bridge.sessions.streams import Stream
 from bridge.wire import message as jsonrpc
 from bridge.wire import sse
+from bridge.wire.large import SLICE, Encoded, Large
 
 WRITE_TIMEOUT = 60.0  # for a client that takes nothing at all
-_SLICE = 1 << 18
 _NEVER_BLOCKS = 1 << 14  # below the transport's high-water mark
 _JSON = {"Content-Type": "application/json"}
 _BOTH = "application/json, text/event-stream"
@@ -86,12 +86,12 @@ async def reply(
                 status = failure.status if strict else lenient(failure)
             if stream.live or (stream.eager and status == 200):
                 return await events(request, stream, ids=ids, prime=prime)
-            body = b",".join([stream.take().data for _ in range(len(stream.queue))])
+            body = b",".join([bytes(stream.take().data) for _ in range(len(stream.queue))])
         if batch:
-            body = b"[%b]" % body
-        if len(body) > _SLICE and status == 200:
+            body = b"[%b]" % bytes(body)
+        if len(body) > SLICE and status == 200:
             return await _large_json(request, stream, body)
-        return web.Response(body=body, status=status, headers=_headers(failure, status) if failure else _JSON)
+        return web.Response(body=bytes(body), status=status, headers=_headers(failure, status) if failure else _JSON)
     finally:
         _release(request, stream)
 
@@ -110,7 +110,7 @@ async def events(
         if prime:
             stream.resumable = True
             opening = sse.priming(stream.buffer.event_id(stream, None))
-        parts = [opening] if opening or stream.queue else [sse.KEEPALIVE]
+        parts: list[Encoded] = [opening] if opening or stream.queue else [sse.KEEPALIVE]
         while stream.reader is request:
             parts += _frames(stream, ids)
             if stream.finished:
@@ -137,54 +137,60 @@ def _release(request: web.Request, stream: Stream) -> None:
         stream.buffer.detach(stream)
 
 
-def _frames(stream: Stream, ids: bool) -> list[bytes]:
-    parts: list[bytes] = []
+def _frames(stream: Stream, ids: bool) -> list[Encoded]:
+    parts: list[Encoded] = []
     size = 0
-    while stream.queue and size < _SLICE:
+    while stream.queue and size < SLICE:
         stream.resumable = ids
         event = stream.take()
-        parts += (
-            sse.head(stream.buffer.event_id(stream, event) if ids else b""),
-            sse.one_line(event.data),
-            b"\n\n",
-        )
+        head, data = sse.head(stream.buffer.event_id(stream, event) if ids else b""), event.data
+        if event.size > SLICE:
+            parts += head, data if isinstance(data, Large) else Large(data), b"\n\n"
+        else:
+            parts.append(head + sse.one_line(bytes(data)) + b"\n\n")
         size += event.size
     return parts
 
 
-async def _large_json(request: web.Request, stream: Stream, body: bytes) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})
-    try:
+async def _large_json(request: web.Request, stream: Stream, body: Encoded) -> web.StreamResponse:
+    response = web.StreamResponse(headers={**_JSON, "Content-Length": str(len(body))})
+    with suppress(ConnectionError):
         await response.prepare(request)
-        await _write(request, response, stream, [body], last=True)
-    except ConnectionError:
-        pass
+        await _write_slices(request, response, stream, len(body), body if isinstance(body, Large) else Large(body))
     return response
 
 
 async def _write(
-    request: web.Request,
-    response: web.StreamResponse,
-    stream: Stream,
-    parts: Sequence[bytes],
-    *,
-    last: bool = False,
+    request: web.Request, response: web.StreamResponse, stream: Stream, parts: list[Encoded], *, last: bool = False
 ) -> None:
-    """Large parts go in slices, so that they are never copied and a stalled client is noticed."""
-    size, budget = sum(map(len, parts)), stream.buffer.upstream.budget
+    size = sum(map(len, parts))
     if size <= _NEVER_BLOCKS and request.transport and not request.transport.get_write_buffer_size():
-        await (response.write_eof if last else response.write)(b"".join(parts))
-        return
-    small = size <= 2 * _SLICE
-    pieces = (
-        [b"".join(parts)]
-        if small
-        else [memoryview(p)[at : at + _SLICE] for p in parts for at in range(0, len(p), _SLICE)]
-    )
+        await (response.write_eof if last else response.write)(b"".join(map(bytes, parts)))
+    else:
+        await _write_slices(request, response, stream, size, _slices(parts))
+
+
+def _slices(parts: list[Encoded]) -> Iterator[bytes]:
+    small: list[bytes] = []
+    for part in parts:
+        if isinstance(part, Large):
+            yield b"".join(small)
+            yield from map(sse.one_line, part)
+            small = []
+        else:
+            small.append(part)
+    yield b"".join(small)
+
+
+async def _write_slices(
+    request: web.Request, response: web.StreamResponse, stream: Stream, size: int, slices: Iterable[bytes]
+) -> None:
+    """The client may be slow, so the bytes count as held meanwhile."""
+    budget = stream.buffer.upstream.budget
     budget.charge(size)
     try:
-        for piece in pieces:
-            await in_time(request, response.write_eof(bytes(piece)) if last and small else response.write(piece))
+        for piece in filter(None, slices):
+            await in_time(request, response.write(piece))
     finally:
         budget.release(size)
 

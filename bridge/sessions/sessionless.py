@@ -15,6 +15,7 @@ from bridge.upstream.lane import PooledCall
 from bridge.upstream.pool import Loan, Pool
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions, stateless
+from bridge.wire.large import Encoded
 from bridge.wire.message import Message
 
 QUIET = 0.025  # questions that come this close together share a round
@@ -110,10 +111,8 @@ class StatelessCall(BorrowedCall):
         self._open: dict[str, Question] = {}
         self._round: dict[str, Question] = {}
 
-    def encode(self) -> bytes:
-        return self.message.encode(
-            id=self.id, params=stateless.plain_params(self.message, self.id if self.token else 0)
-        )
+    def encode(self) -> Encoded:
+        return self.message.readdressed(self.id, stateless.plain_params(self.message, self.id if self.token else 0))
 
     def accepted(self) -> None:
         """The headers wait, even under --reply sse: some errors need an HTTP status."""
@@ -223,16 +222,17 @@ class StatelessCall(BorrowedCall):
             self.stream.push(Event(Kind.RESPONSE, data, self._request_id, failure))
         else:
             try:
-                self._send_result(rawjson.members(outcome.fields["result"]), "complete")
+                self._send_result(rawjson.members(outcome.fields["result"]), "complete", outcome.large)
             except rawjson.MALFORMED:
                 self._deliver(
                     self.pool.upstream.failure("reply_malformed", "sent a result that is not a sound object.")
                 )
 
-    def _send_result(self, content: Mapping[str, Any], kind: str) -> None:
+    def _send_result(self, content: Mapping[str, Any], kind: str, large: bool = False) -> None:
         greeting = self.loan.lane.link.greeting
         translated = stateless.result(self.method, content, greeting.server_info if greeting else None, kind)
-        self.stream.respond_with(self._request_id, jsonrpc.result(self._request_id, translated))
+        envelope = jsonrpc.large_result if large else jsonrpc.result
+        self.stream.respond_with(self._request_id, envelope(self._request_id, translated))
 
 
 def _repeats(retry: Message, first: Message) -> bool:

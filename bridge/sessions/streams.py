@@ -11,6 +11,7 @@ from bridge.errors import Failure
 from bridge.logs import log
 from bridge.upstream.server import Upstream
 from bridge.wire import message as jsonrpc
+from bridge.wire.large import Encoded
 
 MAX_QUEUED = 8 << 20  # of notifications that a client has not taken yet
 MAX_REPLAY = 2 << 20  # of messages that it has, in case they were lost on the way
@@ -30,7 +31,7 @@ class Event:
     stream: "Stream"
     at: float
 
-    def __init__(self, kind: Kind, data: bytes, answers: bytes = b"", failure: Failure | None = None) -> None:
+    def __init__(self, kind: Kind, data: Encoded, answers: bytes = b"", failure: Failure | None = None) -> None:
         self.kind = kind
         self.data = data
         self.size = len(data) + _OVERHEAD
@@ -51,7 +52,7 @@ class Stream:
         self.owed = len(request_ids or ())  # responses that have not come yet
         self.queue: deque[Event] = deque()
         self.weight = 0
-        self.sole: bytes | None = None  # a response that is all there is, and so never needs the queue
+        self.sole: Encoded | None = None  # a response that is all there is, and so never needs the queue
         self.reader: object = None  # whoever writes it to the client now
         self.streamable = True  # the client takes an event stream
         self.eager = False  # stream as soon as the upstream has accepted the request
@@ -80,9 +81,9 @@ class Stream:
         if isinstance(outcome, Failure):
             self.push(Event(Kind.RESPONSE, jsonrpc.error(request_id, outcome), request_id, outcome))
         else:
-            self.respond_with(request_id, outcome.encode(id=Raw(request_id)))
+            self.respond_with(request_id, outcome.readdressed(Raw(request_id)))
 
-    def respond_with(self, request_id: bytes, data: bytes) -> None:
+    def respond_with(self, request_id: bytes, data: Encoded) -> None:
         if self.owed == 1 and self.reader and not (self.live or self.eager or self.queue):
             self.sole, self.owed = data, 0
             self.wake()

@@ -9,6 +9,7 @@ from bridge.errors import Failure
 from bridge.upstream.connection import Connection
 from bridge.upstream.credentials import Credentials
 from bridge.upstream.ids import fresh_id
+from bridge.wire.large import Encoded
 from bridge.wire.message import Message
 
 if TYPE_CHECKING:
@@ -40,13 +41,11 @@ class Call:
     def time_is_up(self) -> None:
         self.channel.check_deadline(self)
 
-    def encode(self) -> bytes:
+    def encode(self) -> Encoded:
         message = self.message
         if not self.token:
-            return message.encode(id=self.id)
-        return message.encode(
-            id=self.id, params={**message.params, "_meta": {**message.meta, "progressToken": self.id}}
-        )
+            return message.readdressed(self.id)
+        return message.readdressed(self.id, {**message.params, "_meta": {**message.meta, "progressToken": self.id}})
 
     def accepted(self) -> None:
         """The upstream has taken the request."""

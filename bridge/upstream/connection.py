@@ -1,20 +1,22 @@
 """One GET stream to an old server, and the POST URL from its `endpoint` event."""
 
 import asyncio
-import io
 import time
 from typing import Protocol
 
 import aiohttp
+from multidict import CIMultiDict
 from yarl import URL
 
 from bridge.errors import Failure
 from bridge.logs import log, payloads
+from bridge.upstream import network
 from bridge.upstream.credentials import Credentials
 from bridge.upstream.ids import fresh_id
 from bridge.upstream.server import TRANSPORT_ERRORS, Upstream, read_up_to
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, scrub, sse, urls
+from bridge.wire.large import Encoded
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
 
@@ -25,7 +27,6 @@ _NO_REPAIRS = frozenset[str]()
 _MAX_REDIRECTS = 5
 _MAX_ERROR_BODY = 16384
 _SHORTEST_REPLY = len('{"id":1,"result":0}')
-_SEND_IN_PIECES = 1 << 18
 
 
 class Receiver(Protocol):
@@ -101,19 +102,20 @@ class Connection:
             self._receiver.lost(self, failure)
         self._receiver = self._reader = self._stream = None
 
-    async def post(self, body: bytes, credentials: Credentials) -> None:
+    async def post(self, body: Encoded, credentials: Credentials) -> None:
         """Returns when the upstream has accepted the message, which proves nothing more."""
         assert self._url is not None
         upstream = self.upstream
         if payloads.enabled:
-            payloads.log("to upstream", body)
+            payloads.log("to upstream", bytes(body))
         for _ in range(_MAX_REDIRECTS):
             url = urls.with_query(self._url, credentials.query) if credentials.query else self._url
+            headers = self._headers(url, credentials, _POST_HEADERS)
             try:
                 response = await upstream.http.post(
                     url,
-                    data=body if len(body) < _SEND_IN_PIECES else io.BytesIO(body),
-                    headers=self._headers(url, credentials, _POST_HEADERS),
+                    data=body if isinstance(body, bytes) else network.sized_body(body, headers),
+                    headers=headers,
                     allow_redirects=False,  # aiohttp would turn it into a GET, or take credentials elsewhere
                 )
                 try:
@@ -154,7 +156,7 @@ class Connection:
     def post_aside(self, body: bytes) -> asyncio.Task[Failure | None]:
         return self.upstream.tasks.spawn(self.try_post(body, self.credentials))
 
-    async def try_post(self, body: bytes, credentials: Credentials) -> Failure | None:
+    async def try_post(self, body: Encoded, credentials: Credentials) -> Failure | None:
         """For a message that gets no response, so that no call's timer bounds its POST."""
         timeout = self.upstream.settings.connect_timeout
         try:
@@ -241,7 +243,7 @@ class Connection:
         self.repairs |= {"redirect"}
         return target
 
-    def _headers(self, url: URL, credentials: Credentials, own: dict[str, str]) -> aiohttp.typedefs.LooseHeaders:
+    def _headers(self, url: URL, credentials: Credentials, own: dict[str, str]) -> CIMultiDict[str]:
         headers = self.upstream.request_headers(credentials, own)
         if self._cookies and (cookies := self._cookies.filter_cookies(url)):
             pairs = [f"{name}={morsel.coded_value}" for name, morsel in cookies.items()]

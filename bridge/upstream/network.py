@@ -3,13 +3,16 @@
 import socket
 import ssl
 import urllib.request
+from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
+from multidict import CIMultiDict
 from yarl import URL
 
 from bridge.errors import UsageError
 from bridge.settings import Settings, is_loopback
+from bridge.wire.large import Large
 
 MAX_HEADER = 65536  # aiohttp's 8,190 bytes are too few for some tokens
 _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -28,6 +31,17 @@ def http_client(trust: ssl.SSLContext | bool, proxy: URL | None) -> aiohttp.Clie
         max_field_size=MAX_HEADER,
         proxy=proxy,
     )
+
+
+def sized_body(body: Large, headers: CIMultiDict[str]) -> AsyncIterator[bytes]:
+    """With its length given, because not every server takes a chunked request."""
+
+    async def slices() -> AsyncIterator[bytes]:
+        for piece in body:
+            yield piece
+
+    headers["Content-Length"] = str(len(body))
+    return slices()
 
 
 def trust(settings: Settings) -> ssl.SSLContext | bool:

@@ -6,6 +6,7 @@ from msgspec import Raw
 
 from bridge.errors import Failure
 from bridge.wire import rawjson
+from bridge.wire.large import SLICE, Encoded, Large
 from bridge.wire.rawjson import Buffer, Members, encode
 
 _ID_STARTS = b'"-0123456789'
@@ -16,10 +17,11 @@ _VERSION = Raw(b'"2.0"')
 class Message:
     """A request (method and id), a notification (method alone) or a response (no method)."""
 
-    __slots__ = ("_params", "error", "fields", "id", "is_request", "meta", "method")
+    __slots__ = ("_params", "error", "fields", "id", "is_request", "large", "meta", "method")
 
-    def __init__(self, fields: Members) -> None:
+    def __init__(self, fields: Members, large: bool = False) -> None:
         self.fields = fields
+        self.large = large
         self.method = rawjson.text(fields["method"]) if "method" in fields else ""
         # A copy, because a Raw keeps its whole source alive.
         raw_id = bytes(fields["id"]) if "id" in fields else b""
@@ -54,6 +56,12 @@ class Message:
     def encode(self, **replaced: object) -> bytes:
         return encode({"jsonrpc": _VERSION, **self.fields, **replaced})
 
+    def readdressed(self, request_id: object, params: object = None) -> Encoded:
+        envelope = {"jsonrpc": _VERSION, **self.fields, "id": request_id}
+        if params is not None:
+            envelope["params"] = params
+        return Large(envelope) if self.large else encode(envelope)
+
     def encode_params(self, **replaced: object) -> bytes:
         return self.encode(params={**self.params, **replaced})
 
@@ -66,7 +74,7 @@ def decode(body: bytes | bytearray) -> list[Message]:
     """The messages in one body or event. Raises one of rawjson.MALFORMED."""
     if is_batch(body):
         return [Message(rawjson.members(item)) for item in rawjson.items(body)]
-    return [Message(rawjson.members(body))]
+    return [Message(rawjson.members(body), len(body) > SLICE)]
 
 
 def decode_from_client(body: bytes | bytearray) -> list[Message]:
@@ -134,11 +142,13 @@ def result(request_id: bytes, content: Mapping[str, object]) -> bytes:
     return encode({"jsonrpc": _VERSION, "id": Raw(request_id), "result": content})
 
 
+def large_result(request_id: bytes, content: Mapping[str, object]) -> Large:
+    return Large({"jsonrpc": _VERSION, "id": Raw(request_id), "result": content})
+
+
 def error(request_id: bytes | None, failure: Failure) -> bytes:
     return encode({"jsonrpc": _VERSION, "id": Raw(request_id or b"null"), "error": failure.as_error()})
 
 
-def response(request_id: bytes, outcome: Message | Failure) -> bytes:
-    if isinstance(outcome, Failure):
-        return error(request_id, outcome)
-    return outcome.encode(id=Raw(request_id))
+def response(request_id: bytes, outcome: Message | Failure) -> Encoded:
+    return error(request_id, outcome) if isinstance(outcome, Failure) else outcome.readdressed(Raw(request_id))

@@ -76,12 +76,15 @@ async def large(lab):
 async def growth(lab):
     url, found = lab.server().url, {}
     for direction, option in (("result", "size"), ("request", "pad")):
-        for megabytes in (6, 20, 60):
-            subject = lab.bridge("ours", url)
-            group, before = await clients(subject.port, 1, **{option: megabytes * MB}), subject.memory()
-            taken = await cost([subject], group, seconds=3)
-            peak = (subject.peak_memory() - before) / (megabytes * MB)
-            found[f"{megabytes} MB {direction}"] = {"ms per MB": taken / megabytes, "peak / message": peak}
+        contenders, before = {}, {}
+        for name, size in [("ours", 6), ("ours", 20), ("ours", 60), ("floor", 6), ("floor", 60)]:
+            subject = lab.bridge(name, url)
+            contenders[name, size] = [subject], await clients(subject.port, 1, **{option: size * MB})
+            before[name, size] = subject.memory()
+        for (name, size), figures in (await take_turns(contenders, ("ours", 6), rounds=7)).items():
+            (subject,), _ = contenders[name, size]
+            peak = (subject.peak_memory() - before[name, size]) / (size * MB)
+            found[f"{name}, {size} MB {direction}"] = {"ms per MB": figures["ms"] / size, "peak / message": peak}
             subject.kill()
     return found
 

@@ -184,3 +184,11 @@ async def test_sessions_never(old, embed):
     refused, progress, log, response = await (await pending).all()
     assert (refused["error"]["code"], progress["params"]["progressToken"]) == (-32601, 1)
     assert (log["params"]["data"], response["result"]) == ("hello", {})
+
+
+@pytest.mark.parametrize("form", ["json", "sse"])
+async def test_large_messages_are_translated_too(old, embed, form):
+    text = "é\u2028\n" * 200_000
+    result = await (await embed(reply=form)).modern().result("echo", {"text": text})
+    assert result == {"text": text, "resultType": "complete", "_meta": SERVER}
+    assert old.posts[-1].content_length == len(old.peer.last_body)

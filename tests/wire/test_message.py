@@ -3,9 +3,11 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import Raw
 
 from bridge.wire import message, rawjson
 from bridge.wire.event_id import EventId
+from bridge.wire.large import Large
 from tests.wire.fuzz import exercise
 from tests.wire.strategies import KEYS, VALUES
 
@@ -37,3 +39,13 @@ def test_ids_match_loosely(raw, expected):
 @pytest.mark.parametrize("ids", [None, [], [b"1"], [b'"a,\\n\\""', b"1.50"]])
 def test_an_event_id_survives_the_trip(ids):
     assert EventId.decode(EventId(2, 3, 4, ids).encode().decode()) == EventId(2, 3, 4, ids)
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_a_large_message_is_sliced_between_characters(shift):
+    text = rawjson.encode("x" * shift + "\u2028😀" * 100_000)
+    content = {"id": 1, "empty": {}, "result": {"text": Raw(text), "more": [None]}}
+    slices = list(Large(content))
+    assert len(slices) > 2
+    assert "".join(piece.decode() for piece in slices).encode() == bytes(Large(content)) == rawjson.encode(content)
+    assert len(Large(content)) == sum(map(len, slices))

@@ -1,0 +1,48 @@
+"""A large message is never copied whole: it is written in slices, straight from the buffer that it came in."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec import Raw
+
+from bridge.wire import rawjson
+
+SLICE = 1 << 18
+
+
+class Large:
+    def __init__(self, content: Mapping[str, object] | bytes | bytearray) -> None:
+        self._parts = [memoryview(part) for part in (_parts(content) if isinstance(content, Mapping) else [content])]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self._parts)
+
+    def __iter__(self) -> Iterator[bytes]:
+        """Slices that end between characters."""
+        pending = b""
+        for part in self._parts:
+            while len(part) > SLICE:
+                end = next((end for end in range(SLICE, SLICE - 4, -1) if part[end] & 0xC0 != 0x80), SLICE)
+                yield pending + part[:end]
+                pending, part = b"", part[end:]
+            pending += part
+            if len(pending) >= SLICE:
+                yield pending
+                pending = b""
+        if pending:
+            yield pending
+
+
+Encoded = bytes | Large
+
+
+def _parts(content: object) -> Iterator[bytes | Raw]:
+    if isinstance(content, Mapping) and content:
+        for index, (key, member) in enumerate(content.items()):
+            yield (b"," if index else b"{") + rawjson.encode(key) + b":"
+            yield from _parts(member)
+        yield b"}"
+    else:
+        yield content if isinstance(content, Raw) else rawjson.encode(content)
