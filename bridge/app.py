@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from bridge.errors import UsageError
-from bridge.front import cors, mcp, oauth, old_clients
+from bridge.front import mcp, oauth, old_clients
 from bridge.front.exchange import handler, plain_handler
 from bridge.front.guard import Guard
 from bridge.limits import Budget, Roster
@@ -62,17 +62,11 @@ def create_app(settings: Settings) -> web.Application:
         for upstream in upstreams:
             await upstream.close()
 
-    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
-        cors.add_headers(request, response)
-        if sites[0].draining:
-            response.headers["Connection"] = "close"
-
     async def shut_down(_: web.Application) -> None:
         if not sites[0].draining:  # the command has its own order: it drains while the port is open
             await drain(sites)
             await finish_relays(sites)
 
-    app.on_response_prepare.append(add_headers)
     app.cleanup_ctx.append(run_upstreams)
     app.on_shutdown.append(shut_down)
     return app

@@ -9,15 +9,17 @@ from bridge.limits import Budget
 
 async def read_body(request: web.Request, limit: int, budget: Budget) -> bytes | bytearray:
     """The body, charged to the budget: the caller releases it."""
-    if (request.content_length or 0) > limit:
-        raise _too_large(limit)
     content = request.content
+    if not content.is_eof() and (request.content_length or 0) > limit:
+        raise _too_large(limit)
     body: bytes | bytearray = b""
+    whole = False
     try:
-        while not content.at_eof():
-            chunk = await content.readany()
+        while not whole:
+            chunk = content.read_nowait() if content.is_eof() else await content.readany()
+            whole = content.at_eof()
             if not body:
-                body = chunk if content.at_eof() else bytearray(chunk)
+                body = chunk if whole else bytearray(chunk)
             else:
                 body += chunk
             if not budget.charge(len(chunk), polite=True):

@@ -13,11 +13,12 @@ def preflight(request: web.Request) -> web.Response:
         "Access-Control-Allow-Private-Network": "true",
         "Access-Control-Max-Age": "600",
     }
-    return web.Response(status=204, headers=headers)
+    response = web.Response(status=204, headers=headers)
+    add_headers(request, response)
+    return response
 
 
 def add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    """Runs as any response begins, so that streams get them too."""
     if "Origin" in request.headers and ALLOWED_ORIGIN in request:
         response.headers["Access-Control-Allow-Origin"] = request[ALLOWED_ORIGIN]
         response.headers["Access-Control-Expose-Headers"] = "Mcp-Session-Id, WWW-Authenticate, Retry-After"

@@ -57,6 +57,9 @@ def handler(site: Site, guard: Guard, front: Front, resource: str) -> Handler:
             budget.release(len(body))
         if response.status in (401, 403):
             oauth.point_at_bridge(site, request, response, resource)
+        if site.draining:
+            response.force_close()
+        cors.add_headers(request, response)
         return response
 
     return handle
@@ -72,8 +75,10 @@ def plain_handler(
             guard.check_place(request)
             if request.method == "OPTIONS":
                 return cors.preflight(request)
-            return await serve(request, guard.identify_operator(request) if admin else Caller())
+            response = await serve(request, guard.identify_operator(request) if admin else Caller())
         except Failure as failure:
-            return writer.failed(failure)
+            response = writer.failed(failure)
+        cors.add_headers(request, response)
+        return response
 
     return handle

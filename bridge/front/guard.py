@@ -37,6 +37,7 @@ class Guard:
             names.pop("authorization", None)
         # The operator's values win, so a client's are not even looked at.
         self._forwarded = [istr(name) for name in names.values() if forwards and name not in upstream.headers]
+        self._traced = [name for name in _TRACE_HEADERS if name not in upstream.headers and name not in names]
         self._forwards_query = settings.forward_query and forwards
 
     def check_place(self, request: web.Request) -> None:
@@ -88,7 +89,7 @@ class Guard:
             query = urls.quoted("&".join(pairs))
         forwarded, trace = (
             _pick(headers, self._forwarded),
-            _pick(headers, _TRACE_HEADERS) if "traceparent" in headers else (),
+            _pick(headers, self._traced) if "traceparent" in headers else (),
         )
         return Credentials(forwarded, query, trace) if forwarded or query or trace else NO_CREDENTIALS
 

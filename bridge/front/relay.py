@@ -69,7 +69,7 @@ async def forward(
     address = request.remote or "unknown"
     headers[HEADER] = f"{peer.id} {_seal(peer.secret, request, address)} {address}"
     url = URL(peer.address + request.rel_url.raw_path_qs, encoded=True)
-    data = network.sized_body(Large(body), headers) if len(body) > SLICE else bytes(body) or None
+    data = network.json_body(Large(body) if len(body) > SLICE else bytes(body)) if body else None
     relays, response = site.store.relays, web.StreamResponse()
     try:
         async with asyncio.timeout(None) as scope:  # the store ends it if the peer is gone
@@ -102,7 +102,7 @@ async def _copy(request: web.Request, answer: aiohttp.ClientResponse, stream: we
     stream.set_status(answer.status)
     stream.headers.update(headers)
     stream.content_length = answer.content_length
-    await stream.prepare(request)
+    await writer.begin(request, stream)
     async for chunk in answer.content.iter_any():
         await writer.in_time(request, stream.write(chunk))
     return stream

@@ -7,7 +7,6 @@ from bridge.front import owners, writer
 from bridge.front.exchange import Exchange
 from bridge.sessions.session import Session, SessionCall
 from bridge.sessions.site import Site
-from bridge.sessions.streams import Stream
 from bridge.wire import message as jsonrpc
 from bridge.wire import revisions
 from bridge.wire.event_id import EventId
@@ -71,17 +70,15 @@ async def _post(site: Site, exchange: Exchange, session: Session) -> web.StreamR
         return web.Response(status=202)
     if site.draining and not site.store.shared:
         raise site.closed()
-    stream = Stream(session.outbox, [message.id for message in requests])
-    writer.choose_form(request, stream, site.settings.reply)
+    stream = writer.stream_for(request, session.outbox, requests)
     session.outbox.offer(stream)
-    calls = [SessionCall(message, credentials, session, stream) for message in requests]
-    for call in calls:
-        session.start(call)
+    for message in requests:
+        session.start(SessionCall(message, credentials, session, stream))
     try:
         return await writer.reply(request, stream, batch=exchange.batch, ids=True, prime=_primes(session))
     finally:
         if stream.owed:  # a dropped POST does not cancel its calls
-            for call in calls:
+            for call in [call for call in session.calls if call.stream is stream]:
                 call.outlive_request()
 
 

@@ -38,12 +38,11 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
         _check_answers(message)
 
     if may_ask and rawjson.value(message.params.get("requestState")) is not None:
-        if (
-            response := await owners.at_maker(site, exchange, rawjson.text(message.params["requestState"]))
-        ) is not None:
+        handle = rawjson.text(message.params["requestState"])
+        if (response := await owners.at_maker(site, exchange, handle)) is not None:
             return response
         call = site.parking.find(message, caller)
-        stream = _stream(site, request, call.stream.buffer, [message])
+        stream = writer.stream_for(request, call.stream.buffer, [message])
         call.resume(message, caller, stream, level)
         return await _reply(exchange, stream, [call], strict=True)
 
@@ -60,7 +59,7 @@ async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
         except BaseException:
             site.pool.give_back(loan)
             raise
-    stream = _stream(site, request, Buffer(site.upstream), [message])
+    stream = writer.stream_for(request, Buffer(site.upstream), [message])
     call = StatelessCall(message, caller, site.pool, loan, stream, site.parking, profile, level)
     loan.lane.channel.start(call)
     return await _reply(exchange, stream, [call], strict=True)
@@ -84,7 +83,7 @@ async def serve_without_session(site: Site, exchange: Exchange) -> web.StreamRes
         body = jsonrpc.result(requests[0].id, {**members, "protocolVersion": revision, "capabilities": capabilities})
         return writer.immediate(request, body, exchange.batch, site.settings.reply)
 
-    stream, calls = _stream(site, request, Buffer(site.upstream), requests), list[BorrowedCall]()
+    stream, calls = writer.stream_for(request, Buffer(site.upstream), requests), list[BorrowedCall]()
     try:
         for message in requests:
             try:
@@ -112,12 +111,6 @@ def _check_answers(message: Message) -> None:
     answers = message.params["inputResponses"]
     if not rawjson.is_object(answers) or not all(map(rawjson.is_object, rawjson.members_or_none(answers).values())):
         raise Failure("invalid_params", "inputResponses must be an object that holds a result object for each key")
-
-
-def _stream(site: Site, request: web.Request, buffer: Buffer, requests: list[Message]) -> Stream:
-    stream = Stream(buffer, [message.id for message in requests])
-    writer.choose_form(request, stream, site.settings.reply)
-    return stream
 
 
 async def _reply(

@@ -8,7 +8,8 @@ from aiohttp import web
 from aiohttp_sse import EventSourceResponse
 
 from bridge.errors import Failure
-from bridge.sessions.streams import Stream
+from bridge.front import cors
+from bridge.sessions.streams import Buffer, Stream
 from bridge.wire import message as jsonrpc
 from bridge.wire import sse
 from bridge.wire.large import SLICE, Encoded, Large
@@ -32,11 +33,15 @@ def _form(request: web.Request, reply: str) -> str:
     return reply
 
 
-def choose_form(request: web.Request, stream: Stream, reply: str) -> None:
+def stream_for(request: web.Request, buffer: Buffer, requests: list[jsonrpc.Message]) -> Stream:
+    """The stream for a POST's responses."""
+    stream = Stream(buffer, [requests[0].id] if len(requests) == 1 else [message.id for message in requests])
+    reply = buffer.upstream.settings.reply
     if reply != "auto" or request.headers.get("Accept") != _BOTH:
         form = _form(request, reply)
         stream.streamable, stream.eager = form != "json", form == "sse"
     stream.reader = request
+    return stream
 
 
 def immediate(
@@ -105,7 +110,7 @@ async def events(
     response = _EventResponse(allow_all_methods=True, send_timeout=None if ids and stream.unanswered else WRITE_TIMEOUT)
     stream.reader, stream.live = request, True
     try:
-        await response.prepare(request)
+        await begin(request, response)
         response.stop_streaming()  # its own pings could land inside an event that is written in pieces
         if prime:
             stream.resumable = True
@@ -155,7 +160,7 @@ def _frames(stream: Stream, ids: bool) -> list[Encoded]:
 async def _large_json(request: web.Request, stream: Stream, body: Encoded) -> web.StreamResponse:
     response = web.StreamResponse(headers={**_JSON, "Content-Length": str(len(body))})
     with suppress(ConnectionError):
-        await response.prepare(request)
+        await begin(request, response)
         await _write_slices(request, response, stream, len(body), body if isinstance(body, Large) else Large(body))
     return response
 
@@ -193,6 +198,12 @@ async def _write_slices(
             await in_time(request, response.write(piece))
     finally:
         budget.release(size)
+
+
+def begin(request: web.Request, response: web.StreamResponse) -> Awaitable[object]:
+    """Start a streamed response. Its headers are gone by the time that the handler returns it."""
+    cors.add_headers(request, response)
+    return response.prepare(request)
 
 
 async def in_time(request: web.Request, writing: Awaitable[None]) -> None:

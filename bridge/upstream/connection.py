@@ -11,18 +11,17 @@ from yarl import URL
 from bridge.errors import Failure
 from bridge.logs import log, payloads
 from bridge.upstream import network
-from bridge.upstream.credentials import Credentials
+from bridge.upstream.credentials import Credentials, Headers
 from bridge.upstream.ids import fresh_id
+from bridge.upstream.reader import Reader
 from bridge.upstream.server import TRANSPORT_ERRORS, Upstream, read_up_to
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, scrub, sse, urls
+from bridge.wire import scrub, urls
 from bridge.wire.large import Encoded
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
 
-_GET_HEADERS = {"Accept": "text/event-stream", "Accept-Encoding": "identity", "Cache-Control": "no-cache"}
-# Without a charset, which some servers refuse.
-_POST_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+_GET_HEADERS = (("Accept", "text/event-stream"), ("Cache-Control", "no-cache"))
 _NO_REPAIRS = frozenset[str]()
 _MAX_REDIRECTS = 5
 _MAX_ERROR_BODY = 16384
@@ -53,9 +52,8 @@ class Connection:
         self._other_url: URL | None = None  # tried if the first POST gets 404
         self._prefixed = upstream.needs_prefix
         self._cookies: aiohttp.CookieJar | None = None
-        self._parser = sse.Parser(upstream.settings.max_message)
-        self._charged = 0
-        self._reader: asyncio.Task[None] | None = None
+        self._reader = Reader(upstream, self)
+        self._reading: asyncio.Task[None] | None = None
         self._stream: aiohttp.ClientResponse | None = None
         self._waiting: dict[int, asyncio.Future[Message | Failure | None]] = {}  # 0 is the endpoint event
 
@@ -71,7 +69,7 @@ class Connection:
         try:
             async with asyncio.timeout(timeout):
                 self._stream = await self._get()
-                self._reader = upstream.tasks.spawn(self._read(self._stream))
+                self._reading = upstream.tasks.spawn(self._read(self._stream))
                 await self._outcome(0)
         except TimeoutError:
             if self._stream is None:
@@ -91,16 +89,15 @@ class Connection:
         if self.failure:
             return
         self.failure = failure
-        self.upstream.budget.release(self._charged)
-        if self._reader:
-            self._reader.cancel()
+        if self._reading:
+            self._reading.cancel()
         if self._stream:
             self._stream.close()
         for request_id in self._waiting:
             self._settle(request_id, failure)
         if self._receiver:
             self._receiver.lost(self, failure)
-        self._receiver = self._reader = self._stream = None
+        self._receiver = self._reading = self._stream = None
 
     async def post(self, body: Encoded, credentials: Credentials) -> None:
         """Returns when the upstream has accepted the message, which proves nothing more."""
@@ -110,12 +107,11 @@ class Connection:
             payloads.log("to upstream", bytes(body))
         for _ in range(_MAX_REDIRECTS):
             url = urls.with_query(self._url, credentials.query) if credentials.query else self._url
-            headers = self._headers(url, credentials, _POST_HEADERS)
             try:
                 response = await upstream.http.post(
                     url,
-                    data=body if isinstance(body, bytes) else network.sized_body(body, headers),
-                    headers=headers,
+                    data=network.json_body(body),
+                    headers=self._headers(url, credentials),
                     allow_redirects=False,  # aiohttp would turn it into a GET, or take credentials elsewhere
                 )
                 try:
@@ -136,10 +132,8 @@ class Connection:
                 self.credentials = credentials
                 if self._other_url:
                     self._other_url, upstream.needs_prefix = None, self._prefixed
-                if len(reply) > upstream.settings.max_message:
-                    raise self._too_large()
-                if b"{" in reply:
-                    self._replied_in_body(reply)
+                if reply:
+                    self._reader.read_body(reply)
                 return
             if response.status in (307, 308):
                 target = self._redirect(response, url)
@@ -213,7 +207,7 @@ class Connection:
         url = urls.with_query(upstream.url, self.credentials.query)
         try:
             for hops_left in reversed(range(_MAX_REDIRECTS)):
-                headers = self._headers(url, self.credentials, _GET_HEADERS)
+                headers = _GET_HEADERS + self._headers(url, self.credentials)
                 response = await upstream.http.get(url, headers=headers, allow_redirects=False)
                 if "Set-Cookie" in response.headers:
                     self._keep_cookies(response)
@@ -243,12 +237,14 @@ class Connection:
         self.repairs |= {"redirect"}
         return target
 
-    def _headers(self, url: URL, credentials: Credentials, own: dict[str, str]) -> CIMultiDict[str]:
-        headers = self.upstream.request_headers(credentials, own)
-        if self._cookies and (cookies := self._cookies.filter_cookies(url)):
-            pairs = [f"{name}={morsel.coded_value}" for name, morsel in cookies.items()]
-            headers["Cookie"] = "; ".join([*headers.getall("Cookie", []), *pairs])
-        return headers
+    def _headers(self, url: URL, credentials: Credentials) -> Headers:
+        headers = self.upstream.header_pairs + credentials.headers + credentials.trace
+        if not (self._cookies and (cookies := self._cookies.filter_cookies(url))):
+            return headers
+        given = CIMultiDict(headers)
+        pairs = given.popall("Cookie", list[str]())
+        pairs += [f"{name}={morsel.coded_value}" for name, morsel in cookies.items()]
+        return (*given.items(), ("Cookie", "; ".join(pairs)))
 
     def _keep_cookies(self, response: aiohttp.ClientResponse) -> None:
         if self._cookies is None:
@@ -256,39 +252,15 @@ class Connection:
         self._cookies.update_cookies_from_headers(response.headers.getall("Set-Cookie"), response.url)
 
     async def _read(self, stream: aiohttp.ClientResponse) -> None:
-        """Awaits only the socket: aiohttp loses buffered data at an abrupt close, and some servers drop replies."""
-        what = "ended the stream."
+        how = "sent something that the bridge failed at."
         try:
-            while self._feed(await stream.content.readany()):
-                if not self._parser.between_events and self._parser.skipping:
-                    await asyncio.sleep(0)  # a gzip bomb never has to wait for the socket
-        except TRANSPORT_ERRORS:
-            what = "broke off the stream."
-        except sse.EndlessEventError:
-            what = "sent an event that does not end, far past --max-message."
+            how = await self._reader.read(stream.content)
         finally:
-            self.close(self.upstream.failure("upstream_lost", what))
+            self.close(self.upstream.failure("upstream_lost", how))
 
-    def _feed(self, chunk: bytes) -> bool:
-        parser, budget = self._parser, self.upstream.budget
-        events = parser.feed(chunk)
-        if self._charged or not parser.between_events:
-            grown, self._charged = parser.held - self._charged, parser.held
-            if not budget.charge(grown) and parser.held:
-                events += parser.skip()
-                budget.release(self._charged)
-                self._charged = 0
-        for event in events:
-            if isinstance(event, Skimmer):
-                self._unusable(event, self._too_large())
-            elif event.name == b"endpoint" or (not self._url and event.data.startswith((b"/", b"?", b"http"))):
-                self._set_endpoint(bytes(event.data))
-            elif event.name == b"message" and self._url:
-                for message in self._decode(event.data):
-                    self._route(message)
-        return bool(chunk) and not self.failure
+    # For the reader.
 
-    def _set_endpoint(self, data: bytes) -> None:
+    def named_endpoint(self, data: bytes) -> None:
         upstream = self.upstream
         try:
             reference, self.endpoint_form = urls.read_endpoint(data)
@@ -310,42 +282,16 @@ class Connection:
             self._other_url = other if other != self._url else None
         self._settle(0, None)
 
-    def _replied_in_body(self, body: bytes) -> None:
-        """Some servers reply there, and often on the stream as well; a second response is simply unknown."""
-        if not body.startswith((b"{", b"[")):
-            events = sse.Parser(len(body)).feed(body + b"\n\n")
-            bodies = [event.data for event in events if isinstance(event, sse.Event)]
-        else:
-            bodies = [body]
-        for data in bodies:
-            for message in self._decode(data):
-                if not message.method and ("result" in message.fields or message.error):
-                    self._route(message)
-
-    def _decode(self, data: bytes | bytearray) -> list[Message]:
-        if not rawjson.is_utf8(data):
-            data = data.decode(errors="replace").encode()  # what any client's SSE parser would make of it
-        if payloads.enabled:
-            payloads.log("from upstream", data)
-        try:
-            return jsonrpc.decode(data)
-        except rawjson.MALFORMED:
-            skimmer = Skimmer()
-            skimmer.feed(data)
-            skimmer.finish()
-            self._unusable(skimmer, self._malformed())
-            return []
-
-    def _route(self, message: Message) -> None:
+    def route(self, message: Message) -> None:
         if message.method:
             self.heard += 1
-            if message.method == "ping" and message.id:
+            if message.method == "ping" and message.id and self._url:
                 self.post_aside(jsonrpc.result(message.id, {}))
             elif self._receiver:
                 self._receiver.received(self, message)
         else:
             usable = "result" in message.fields or message.error
-            self._reply(message.id, message if usable else self._malformed())
+            self._reply(message.id, message if usable else self._reader.malformed())
 
     def _reply(self, raw_id: bytes, outcome: Message | Failure) -> None:
         request_id = jsonrpc.our_id(raw_id)
@@ -357,7 +303,7 @@ class Connection:
         elif self._receiver:
             self._receiver.replied(self, request_id, outcome)
 
-    def _unusable(self, skimmed: Skimmer, failure: Failure) -> None:
+    def unusable(self, skimmed: Skimmer, failure: Failure) -> None:
         """Nobody is left waiting for a message that cannot be passed on."""
         if skimmed.id and not skimmed.is_request:
             self._reply(skimmed.id, failure)
@@ -366,14 +312,3 @@ class Connection:
             log.warning("dropped a message", upstream=self.upstream.label, cause=str(failure))
             if skimmed.id and self._url:
                 self.post_aside(jsonrpc.error(skimmed.id, failure))
-
-    def _too_large(self) -> Failure:
-        settings = self.upstream.settings
-        return self.upstream.failure(
-            "reply_too_large",
-            f"sent a message larger than --max-message ({settings.max_message} bytes), "
-            f"or than what is left of --max-buffered ({settings.max_buffered} bytes).",
-        )
-
-    def _malformed(self) -> Failure:
-        return self.upstream.failure("reply_malformed", "sent a message that is not valid JSON-RPC.")

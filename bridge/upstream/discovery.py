@@ -8,7 +8,6 @@ import aiohttp
 from msgspec import Raw
 from yarl import URL
 
-from bridge.upstream.credentials import NO_CREDENTIALS
 from bridge.upstream.handshake import OWN_HELLO
 from bridge.upstream.server import TRANSPORT_ERRORS, Upstream, read_up_to
 from bridge.wire import message as jsonrpc
@@ -58,7 +57,7 @@ async def authorization_server(upstream: Upstream) -> Document | None:
 
 async def _first(upstream: Upstream, required_key: str, *places: str) -> Document | None:
     """Every place is taken to be on the configured origin."""
-    headers = upstream.request_headers(NO_CREDENTIALS, {"Accept": "application/json", "Accept-Encoding": "identity"})
+    headers = {**upstream.headers, "Accept": "application/json"}
     timeout = aiohttp.ClientTimeout(total=upstream.settings.connect_timeout)
     for place in places:
         try:
@@ -77,8 +76,7 @@ async def _first(upstream: Upstream, required_key: str, *places: str) -> Documen
 
 async def speaks_streamable_http(upstream: Upstream, url: URL) -> bool:
     """Whether a POST of `initialize` gets JSON-RPC back. A session that this opens is deleted."""
-    own = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
-    headers = upstream.request_headers(NO_CREDENTIALS, own)
+    headers = {**upstream.headers, "Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
     body = jsonrpc.notification("initialize", Raw(OWN_HELLO), id=1)
     try:
         async with asyncio.timeout(upstream.settings.connect_timeout):

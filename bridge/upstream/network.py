@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
-from multidict import CIMultiDict
 from yarl import URL
 
 from bridge.errors import UsageError
 from bridge.settings import Settings, is_loopback
-from bridge.wire.large import Large
+from bridge.wire.large import Encoded, Large
 
 MAX_HEADER = 65536  # aiohttp's 8,190 bytes are too few for some tokens
 _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -20,6 +19,8 @@ _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 def http_client(trust: ssl.SSLContext | bool, proxy: URL | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
+        # Compression holds back events. No credential may stand here: a proxy's CONNECT gets these too.
+        headers={"Accept-Encoding": "identity"},
         connector=aiohttp.TCPConnector(
             limit=0,  # with the default of 100 streams open, the next POST would hang
             keepalive_timeout=2,  # a POST fails if it meets the server's own idle close, at 5 s in uvicorn
@@ -33,15 +34,21 @@ def http_client(trust: ssl.SSLContext | bool, proxy: URL | None) -> aiohttp.Clie
     )
 
 
-def sized_body(body: Large, headers: CIMultiDict[str]) -> AsyncIterator[bytes]:
-    """With its length given, because not every server takes a chunked request."""
+def json_body(body: Encoded) -> aiohttp.Payload:
+    """Without a charset, which some servers refuse."""
+    if isinstance(body, bytes):
+        return aiohttp.BytesPayload(body, content_type="application/json")
+    return _Sliced(body)
 
-    async def slices() -> AsyncIterator[bytes]:
-        for piece in body:
-            yield piece
 
-    headers["Content-Length"] = str(len(body))
-    return slices()
+class _Sliced(aiohttp.AsyncIterablePayload):
+    def __init__(self, body: Large) -> None:
+        async def slices() -> AsyncIterator[bytes]:
+            for piece in body:
+                yield piece
+
+        super().__init__(slices(), content_type="application/json")
+        self._size = len(body)  # not every server takes a chunked request
 
 
 def trust(settings: Settings) -> ssl.SSLContext | bool:

@@ -5,7 +5,6 @@ import base64
 import os
 import re
 import time
-from collections.abc import Mapping
 from urllib.parse import unquote
 
 import aiohttp
@@ -49,6 +48,7 @@ class Upstream:
         if given.raw_user or given.raw_password:
             login = unquote(given.raw_user or "") + ":" + unquote(given.raw_password or "")
             self.headers.setdefault("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
+        self.header_pairs = tuple(self.headers.items())
         self._secrets = [*self.headers.values(), given.raw_user or "", given.raw_password or ""]
 
         self.proxy = network.proxy_for(self.url)
@@ -68,14 +68,6 @@ class Upstream:
     async def close(self) -> None:
         await self.tasks.close()
         await self.http.close()
-
-    def request_headers(self, credentials: Credentials, own: Mapping[str, str]) -> CIMultiDict[str]:
-        headers = CIMultiDict(own)
-        if credentials.headers or credentials.trace:
-            headers.update(credentials.headers + credentials.trace)
-        if self.headers:
-            headers.update(self.headers)
-        return headers
 
     def reached(self) -> None:
         if self.down_since is not None:

@@ -214,7 +214,7 @@ async def conformance(lab):
     return found
 
 
-PARTS = [small, large, growth, idle, crowd, start, soak, latency, relay, dormant, conformance]
+PARTS = [latency, relay, dormant, large, conformance, small, growth, idle, crowd, start, soak]
 
 
 async def main():

@@ -1,0 +1,33 @@
+# Any image with Python 3.11 or later as `python3`, and its venv module.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md ./
+COPY bridge bridge
+RUN python3 -m venv /opt/bridge \
+ && /opt/bridge/bin/pip install --constraint constraints.txt ".[redis]" \
+ && /opt/bridge/bin/pip uninstall --yes pip setuptools
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/bridge /opt/bridge
+ENV PATH=/opt/bridge/bin:/usr/local/bin:/usr/bin:/bin \
+    PYTHONUNBUFFERED=1 \
+    MCPBRIDGE_HOST=0.0.0.0
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 10001:10001
+EXPOSE 3000
+
+# http.client ignores proxy variables. The certificate goes unchecked, as it names the public host and not this address.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=10s CMD ["python3", "-c", "\
+import http.client as h, os, ssl, sys; \
+get = lambda name: os.environ.get('MCPBRIDGE_' + name, '').strip(); \
+to = get('HOST') or '127.0.0.1', int(get('PORT') or 3000); \
+c = h.HTTPSConnection(*to, context=ssl._create_unverified_context()) if get('TLS_CERT') else h.HTTPConnection(*to); \
+c.request('GET', '/health'); \
+sys.exit(c.getresponse().status != 200)"]
+
+# No shell in between: the bridge itself gets SIGTERM, and drains.
+STOPSIGNAL SIGTERM
+ENTRYPOINT ["mcp-sse-bridge"]

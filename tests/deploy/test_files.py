@@ -1,0 +1,89 @@
+"""The example deployments stay in step with the settings, and safe to copy."""
+
+import re
+from dataclasses import dataclass
+
+import pytest
+import yaml
+
+from bridge.commands.sources import FIELDS, PREFIX
+from tests.support.processes import ROOT
+
+EXAMPLES = sorted(ROOT.glob("config/*.yaml"))
+OTHERS = [ROOT / "Dockerfile", ROOT / "docs/deployment.md", *sorted(ROOT.glob("config/*.conf"))]
+
+each_example = pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+
+
+@dataclass
+class Container:
+    spec: dict
+    env: dict  # a compose string, or a Kubernetes entry
+    pod: dict | None = None  # None in a compose file
+
+
+def containers(document):
+    for service in document.get("services", {}).values():
+        env = service.get("environment", {})
+        yield Container(service, env if isinstance(env, dict) else dict(line.partition("=")[::2] for line in env))
+    pod = document.get("spec", {}).get("template", {}).get("spec", {})
+    for spec in pod.get("initContainers", []) + pod.get("containers", []):
+        yield Container(spec, {entry["name"]: entry.get("value", entry) for entry in spec.get("env", [])}, pod)
+
+
+def bridges(path):
+    every = [container for document in yaml.safe_load_all(path.read_text()) for container in containers(document)]
+    found = [container for container in every if any(name.startswith(PREFIX) for name in container.env)]
+    assert found, f"{path.name} runs no bridge"
+    return found
+
+
+def test_the_examples_are_found():
+    assert {"compose.yaml", "kubernetes-sidecar.yaml"} <= {path.name for path in EXAMPLES}
+
+
+@pytest.mark.parametrize("path", EXAMPLES + OTHERS, ids=lambda path: path.name)
+def test_only_real_settings_are_named(path):
+    # The bridge ignores a variable that it does not know, so a slip here would go unnoticed.
+    real = {PREFIX + name.upper() for name in (*FIELDS, "config")}
+    assert set(re.findall(PREFIX + r"\w+", path.read_text())) <= real
+
+
+@each_example
+def test_a_token_is_required_and_comes_from_outside(path):
+    for bridge in bridges(path):
+        token = bridge.env["MCPBRIDGE_TOKEN"]
+        if bridge.pod:
+            assert not token["valueFrom"]["secretKeyRef"].get("optional")
+        else:
+            assert re.fullmatch(r"\$\{\w+:\?[^}]*\}", token)
+
+
+@each_example
+def test_the_grace_period_outlasts_the_drain(path):
+    for bridge in bridges(path):
+        if bridge.pod:
+            pause = bridge.spec.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
+            grace = bridge.pod["terminationGracePeriodSeconds"] - pause
+        else:
+            grace = float(bridge.spec["stop_grace_period"].removesuffix("s"))
+        assert grace > float(bridge.env.get("MCPBRIDGE_DRAIN_TIMEOUT", FIELDS["drain_timeout"].default))
+
+
+@each_example
+def test_probes_and_published_ports(path):
+    for bridge in bridges(path):
+        if bridge.pod:
+            ports = {port.get("name"): port["containerPort"] for port in bridge.spec["ports"]}
+            listening = int(bridge.env.get("MCPBRIDGE_PORT", FIELDS["port"].default))
+            for probe, route in (("livenessProbe", "/health"), ("readinessProbe", "/ready")):
+                target = bridge.spec[probe]["httpGet"]
+                assert (target["path"], ports.get(target["port"], target["port"])) == (route, listening)
+        else:
+            assert all(port.startswith("127.0.0.1:") for port in bridge.spec.get("ports", []))
+
+
+async def test_the_manual_lists_every_metric(embed, http):
+    page = await (await http.get((await embed()).base + "/metrics")).text()
+    manual = (ROOT / "docs/deployment.md").read_text()
+    assert set(re.findall(r"`(mcpbridge_\w+)`", manual)) == set(re.findall(r"# TYPE (mcpbridge_\w+)", page))
