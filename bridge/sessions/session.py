@@ -15,6 +15,7 @@ from bridge.sessions.streams import Event, Kind, Stream
 from bridge.upstream.call import Call, Question, Vouch
 from bridge.upstream.channel import Channel
 from bridge.upstream.credentials import NO_CREDENTIALS, Caller, Credentials
+from bridge.upstream.link import State
 from bridge.upstream.server import Upstream
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
@@ -90,6 +91,7 @@ class Session:
     transport = "streamable-http"
     opening = False  # the handshake is under way
     pinned = False
+    _dormant = False  # it has no connection to watch, so its timer is set for its end
 
     def __init__(self, home: Home, session_id: str, caller: Caller, epoch: int = 1) -> None:
         self.home = home
@@ -105,7 +107,7 @@ class Session:
         self.outbox = Outbox(self.upstream, epoch)
         self.calls: dict[SessionCall, None] = {}
         self._asked: dict[int, Event] = {}
-        self._timer = self.upstream.loop.call_later(self._check_interval, self._check_idle)
+        self._watch()
 
     @property
     def name(self) -> str:
@@ -134,6 +136,7 @@ class Session:
         # The upstream judges an answer itself, and mcp 1.2 deadlocks at a ping while it waits for one.
         only_answers = messages and not any(message.method for message in messages)
         if self.revision and not only_answers:
+            self._touch()
             self.channel.start(call := Vouch(credentials))
             if isinstance(outcome := await call.outcome, Failure):
                 raise outcome
@@ -163,7 +166,7 @@ class Session:
         return jsonrpc.result(message.id, {**result, "protocolVersion": self.revision})
 
     def start(self, call: SessionCall) -> None:
-        self.last_used = time.time()
+        self._touch()
         self.home.used(self)
         limit = self.upstream.settings.max_calls
         if len(self.calls) >= limit:
@@ -178,7 +181,7 @@ class Session:
 
     async def tell(self, message: Message, credentials: Credentials) -> None:
         """Pass on a notification or a response."""
-        self.last_used = time.time()
+        self._touch()
         if not message.method:
             await self._answer(message, credentials)
         elif message.method == "notifications/cancelled":
@@ -206,7 +209,7 @@ class Session:
                 return
 
     def listen(self, last: EventId | None) -> Stream:
-        self.last_used = time.time()
+        self._touch()
         stream = self.outbox.listen(last)
         if self.revision:
             self.channel.link.keep()
@@ -303,9 +306,18 @@ class Session:
     def log(self, event: str, **fields: object) -> None:
         log.info(event, upstream=self.upstream.label, session=self.name, **fields)
 
-    @property
-    def _check_interval(self) -> float:
-        return min(self.upstream.settings.idle_timeout, self.upstream.settings.session_ttl) / 4
+    def _touch(self) -> None:
+        self.last_used = time.time()
+        if self._dormant:
+            self._dormant = False
+            self._timer.cancel()
+            self._watch()
+
+    def _watch(self) -> None:
+        settings = self.upstream.settings
+        left = self.last_used + settings.session_ttl - time.time()
+        delay = left if self._dormant else min(settings.idle_timeout, settings.session_ttl) / 4
+        self._timer = self.upstream.loop.call_later(delay, self._check_idle)
 
     def _check_idle(self) -> None:
         if self.busy or self.listening:
@@ -314,22 +326,24 @@ class Session:
         if quiet >= settings.session_ttl:
             self.home.end(self, "expired")
             return
-        if quiet >= settings.idle_timeout and self.revision:
-            self._rest()
+        self._dormant = quiet >= settings.idle_timeout and bool(self.revision) and self._rest()
         if self.last_used - self._stored_at > settings.session_ttl / 4:
             self._stored_at = self.last_used
             self.home.changed(self)
-        self._timer = self.upstream.loop.call_later(self._check_interval, self._check_idle)
+        self._watch()
 
-    def _rest(self) -> None:
+    def _rest(self) -> bool:
+        """Give up the connection. False if one is still being made."""
         if self.channel.link.connection:
             self.log("session idle")
             self.channel.link.disconnect()
+        return self.channel.link.state is not State.CONNECTING
 
     def evict(self) -> None:
         self.home.end(self, "evicted at --max-sessions")
 
     def close(self, failure: Failure) -> None:
+        self._dormant = False
         self._timer.cancel()
         self._leave_channel(failure)
         self.outbox.close()

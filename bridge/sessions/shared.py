@@ -67,8 +67,8 @@ class SharedSession(Session):
         if message.method != "notifications/roots/list_changed":  # the channel has declared no roots
             await super()._notify(message, credentials)
 
-    def _rest(self) -> None:
-        """The pool closes the connection when everyone is idle."""
+    def _rest(self) -> bool:
+        return True  # the pool closes the connection when everyone is idle
 
     def _leave_channel(self, failure: Failure) -> None:
         for call in list(self.calls):

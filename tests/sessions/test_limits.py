@@ -85,6 +85,8 @@ async def test_an_idle_session_loses_its_connection_and_later_expires(old, embed
     warning, response = await (await client.post(tool("count"))).all()
     assert "state" in warning["params"]["data"]
     assert response["result"] == {"count": 1}
+    await old.peers[1].closed.wait()
+    assert bridge.site.registry.sessions
     await until(lambda: not bridge.site.registry.sessions)
     assert (await client.post(tool("count"))).status == 404
 
