@@ -33,7 +33,7 @@ fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
 chaos: .venv/test-ready ## The long form of the chaos test
 	CHAOS_CALLS=100000 $(BIN)/pytest tests/load/test_chaos.py --timeout 3000 --show-capture=no -q -rP
 
-image: ## Builds the image with buildah or docker, and makes a call through it
+image: ## Builds the image with buildah, and makes a call through it
 	tests/deploy/image.sh
 
 .venv/ready: pyproject.toml constraints.txt

@@ -16,7 +16,7 @@ from tests.bench.subjects import OTHERS, Lab
 from tests.conformance.suite import passed_scenarios
 from tests.support.processes import ROOT
 
-CLIENTS, ROUNDS, TURN = 16, 31, 0.5
+CLIENTS, ROUNDS, TURN = 16, 101, 0.25
 MB, MIB = 10**6, 1 << 20
 OUTPUT = ROOT / "build/bench"
 
@@ -25,10 +25,11 @@ async def clients(port, count=CLIENTS, *args, **options):
     return [await Client(port, *args, **options).open() for _ in range(count)]
 
 
-async def cost(subjects, group, **how):
+async def cost(subjects, group):
     """Milliseconds of CPU for one call."""
+    await drive(group, seconds=TURN / 10)  # reopens the sockets that were closed as idle since the last turn
     before = sum(subject.cpu() for subject in subjects)
-    calls = len(await drive(group, **how))
+    calls = len(await drive(group, seconds=TURN))
     return (sum(subject.cpu() for subject in subjects) - before) / calls * 1000
 
 
@@ -39,7 +40,7 @@ async def take_turns(contenders, base, rounds=ROUNDS):
         for name, (subjects, group) in contenders.items():
             try:
                 if costs[name] is not None:
-                    costs[name].append(await cost(subjects, group, seconds=TURN))
+                    costs[name].append(await cost(subjects, group))
             except (WrongReplyError, TimeoutError) as error:
                 if name not in OTHERS:
                     raise
@@ -101,7 +102,8 @@ async def open_idle(port, count):
 
 async def idle(lab):
     url, found = lab.server().url, {}
-    for name, count in [("floor", 2000), ("ours", 2000), *((name, 300) for name in OTHERS)]:
+    counts = {"floor": 2000, "ours": 2000, **dict.fromkeys(OTHERS, 300), "supergateway": 20}  # a process for each
+    for name, count in counts.items():
         subject = lab.bridge(name, url)
         await open_idle(subject.port, 20)
         before = subject.memory()

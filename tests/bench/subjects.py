@@ -1,5 +1,6 @@
 """The processes under measurement."""
 
+import shlex
 import sys
 import tempfile
 import time
@@ -11,7 +12,7 @@ import psutil
 from tests.support.processes import COMMAND, ROOT, Process, free_port, program
 
 HERE, PEERS = Path(__file__).parent, ROOT / ".peers"
-OTHERS = ["npm mcp-proxy", "PyPI mcp-proxy", "FastMCP"]
+OTHERS = ["npm mcp-proxy", "PyPI mcp-proxy", "FastMCP", "supergateway"]
 FASTMCP = """
 import sys
 from fastmcp.server.providers.proxy import FastMCPProxy, StatefulProxyClient
@@ -26,6 +27,13 @@ class Subject(Process):
     def _family(self):
         process = psutil.Process(self.pid)
         return [process, *process.children(recursive=True)]
+
+    def kill(self):
+        family = self._family() if self.popen.poll() is None else []  # a child may have left the process group
+        super().kill()
+        for process in family[1:]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def cpu(self):
         seconds = 0
@@ -67,11 +75,14 @@ class Lab(ExitStack):
     def bridge(self, name, url, *flags):
         port, proxy, node = free_port(), PEERS / "bench-mcp-proxy/bin/mcp-proxy", HERE / "others/node_modules/.bin"
         remote = [node / "mcp-remote", url, "--transport", "sse-only"]
+        gateway = [program("node"), "--import", ROOT / "tests/interop/loopback.mjs", node / "supergateway"]
+        gateway += ["--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"]
         commands = {
             "ours": [COMMAND, url, "--port", port, *flags],
             "floor": [sys.executable, HERE / "floor.py", url, port],
             "npm mcp-proxy": [node / "mcp-proxy", "--host", "127.0.0.1", "--port", port, "--", *remote],
             "PyPI mcp-proxy": [proxy, "--host", "127.0.0.1", "--port", port, "--", proxy, url],
             "FastMCP": [PEERS / "bench-fastmcp/bin/python", "-c", FASTMCP, url, port],
+            "supergateway": [*gateway, "--port", port, "--stdio", shlex.join(map(str, remote))],
         }
         return self.spawn(port, *commands[name])
