@@ -63,7 +63,7 @@ class Run:
     def check(self, nonce, seen):
         if seen != nonce:
             self.counts["misrouted"] += 1
-            print("expected", nonce, "and got", seen, file=sys.__stdout__)
+            print("expected", nonce, "and got", seen)
 
     def judge(self, nonce, asks, response):
         if "error" in response:
@@ -140,7 +140,7 @@ async def persist(action, *args):
             await asyncio.sleep(0.01)
 
 
-async def test_chaos(spawn, embed, tmp_path):
+async def test_chaos(spawn, embed, tmp_path, capsys):
     port, chance, run = free_port(), random.Random(SEED), Run()
     server = spawn(sys.executable, Path(__file__).with_name("chaos_server.py"), port, tmp_path / "runs", port=port)
     behind = await Cutter(port).start()
@@ -181,7 +181,8 @@ async def test_chaos(spawn, embed, tmp_path):
 
     runs = Counter((tmp_path / "runs").read_text().split())
     run.counts["run twice"] = runs.total() - len(runs)
-    print(f"\n{run.finished} calls: {dict(run.counts)}", file=sys.__stdout__)
+    with capsys.disabled():
+        print(f"\n{run.finished} calls: {dict(run.counts)}")
     assert [run.counts[name] for name in ("hung", "misrouted", "run twice", "lost")] == [0, 0, 0, 0]
     assert run.counts["results"] > CALLS * 0.8
     assert min(run.counts[name] for name in ("resumed", "upstream_lost", "kills")) > 0

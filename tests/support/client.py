@@ -68,8 +68,9 @@ class Reply:
 
     async def all(self):
         messages = []
-        while (message := await self.next()) is not None:
-            messages.append(message)
+        async with self.response:
+            while (message := await self.next()) is not None:
+                messages.append(message)
         return messages
 
     def cut(self):
