@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 .PHONY: run test test-node lint fuzz chaos image bench
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
-	@$(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
+	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
 
 test: .venv/test-ready $(PEERS) ## Every test that needs no Node
 	$(BIN)/pytest -m "not node" $(ARGS)
@@ -31,7 +31,7 @@ fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
 	$(BIN)/python tests/wire/fuzz.py -dict=tests/wire/fuzz.dict -max_len=1024 -max_total_time=$(or $(SECONDS),120)
 
 chaos: .venv/test-ready ## The long form of the chaos test
-	CHAOS_CALLS=100000 $(BIN)/pytest tests/load/test_chaos.py --timeout 3000 --show-capture=no -q -rP
+	CHAOS_CALLS=100000 $(BIN)/pytest tests/load/test_chaos.py --timeout 3000 --show-capture=no -q
 
 image: ## Builds the image with buildah, and makes a call through it
 	tests/deploy/image.sh

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
+import msgspec
 from yarl import URL
 
 from bridge.errors import UsageError
@@ -107,18 +108,21 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
+            try:  # else a lone string in place of a tuple would make a token of each of its letters
+                msgspec.convert(getattr(self, setting.name), setting.type)
+            except msgspec.ValidationError as error:
+                raise UsageError(f"{setting.name}: {error}") from None
             check(setting.name, getattr(self, setting.name))
         if self.tls_key and not self.tls_cert:
             raise UsageError("--tls-key needs --tls-cert")
-
         if self.store and self.sharing == "single" and self.url:
             raise UsageError("--sharing single keeps one connection, which replicas (--store) cannot share")
 
     @property
     def public_base(self) -> str | None:
-        return self.public_url and str(URL(self.public_url).with_user(None).with_query(None)).rstrip("/").removesuffix(
-            "/mcp"
-        )
+        if not self.public_url:
+            return None
+        return str(URL(self.public_url).with_user(None).with_query(None)).rstrip("/").removesuffix("/mcp")
 
     def by_upstream(self) -> dict[str, "Settings"]:
         """The settings in force for each upstream. The one at the top level has the name ""."""
@@ -153,7 +157,7 @@ def _problem(name: str, content: Any) -> str | None:
     if isinstance(content, int | float):
         least = 0 if name == "drain_timeout" else 0.001
         return None if least <= content < 1e15 else "must be a positive number"
-    if name == "host" and content and not _is_web_url(f"http://[{content}]" if ":" in content else f"http://{content}"):
+    if name == "host" and not _is_web_url(f"http://[{content}]" if ":" in content else f"http://{content}"):
         return "must be an address or a host name"
     if name == "store" and not content.startswith(("redis://", "rediss://")):
         return "must be a redis:// or rediss:// URL"

@@ -20,7 +20,14 @@ else:
     CheckFlags = flags("upstream_header", "upstream_ca", "upstream_insecure", "messages_url", "connect_timeout")
 Switch = Annotated[bool, Parameter(negative="", show_default=False)]
 
-app = App(name="mcp-sse-bridge", help_format="plaintext", result_action="return_none")
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("mcp-sse-bridge")
+
+
+app = App(name="mcp-sse-bridge", version=_version, help_format="plaintext", result_action="return_none")
 
 
 @app.default

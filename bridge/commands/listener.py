@@ -32,7 +32,7 @@ class Listener:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
             flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
             raise UsageError(f"cannot listen on {host}:{port}: {cause}. Choose another with {flag}.") from None
-        host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         port = self._server.sockets[0].getsockname()[1]
         return str(URL.build(scheme="https" if self._tls else "http", host=host, port=port))
 

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from bridge import logs
 from bridge.app import SITES, create_app
+from bridge.commands import sources
 from bridge.commands.listener import Listener
 from bridge.logs import log
 from bridge.sessions.draining import drain, finish_relays
@@ -32,6 +33,8 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None) -> None:
     logs.configure(settings.log_level, settings.log_format)
+    for name, nearest in sources.unknown_variables().items():
+        log.warning("this environment variable is not a setting", name=name, nearest=nearest)
     app = create_app(settings)
     _raise_file_limit(settings.max_connections)
     _warn_if_open(app)
@@ -45,10 +48,11 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
         log.info("draining", timeout=settings.drain_timeout)
         # A second signal cuts it short.
         waits = [asyncio.create_task(_shut_down(app, listener)), asyncio.create_task(signals.get())]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
         await asyncio.wait(waits)
+        await asyncio.gather(*ended)  # a fault in the drain must not pass for a clean exit
     finally:
         await runner.cleanup()
 
@@ -62,7 +66,8 @@ async def _shut_down(app: web.Application, listener: Listener) -> None:
 def _warn_if_open(app: web.Application) -> None:
     for site in app[SITES]:
         upstream, settings = site.upstream, site.settings
-        if (upstream.headers or upstream.url.query_string) and not settings.token and not is_loopback(settings.host):
+        exposed = settings.public_url or settings.allow_host or not is_loopback(settings.host)
+        if exposed and (upstream.headers or upstream.url.query_string) and not settings.token:
             log.warning(
                 "anyone who can reach this port can use the upstream with the bridge's credentials: set --token",
                 upstream=upstream.label,

@@ -28,6 +28,17 @@ def load(flags: Mapping[str, Any], config: str | None = None) -> Settings:
     return Settings(**{**from_file, **_environment(), **from_flags})
 
 
+def unknown_variables() -> dict[str, str]:
+    """Each with its nearest valid spelling. They are no error: Kubernetes may set some, and a file may use them."""
+    known = [name.upper() for name in (*FIELDS, *SHORTHANDS, "config")]
+    given = [name.removeprefix(PREFIX) for name in os.environ if name.startswith(PREFIX)]
+    return {PREFIX + name: PREFIX + _nearest(name, known) for name in given if name not in known}
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -54,6 +65,8 @@ def _environment() -> dict[str, Any]:
                 given[name] = msgspec.json.decode(text)
             except msgspec.DecodeError:
                 raise UsageError(f"{PREFIX}{name.upper()} must be one value or a JSON array") from None
+    if given.get("token") == []:
+        raise UsageError(f"{PREFIX}TOKEN must not be empty")
     return _converted(given, lambda name: PREFIX + name.upper())
 
 
@@ -81,8 +94,7 @@ def _table(path: Path, place: str, table: dict[str, Any], known: Iterable[str]) 
         if key in FIELDS and key not in known:
             raise UsageError(f"{source(key)} applies to the whole bridge. Move it above the first table.")
         if key not in known:
-            (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
-            raise UsageError(f"{source(key)} is not a setting. Did you mean {nearest}?")
+            raise UsageError(f"{source(key)} is not a setting. Did you mean {_nearest(key.lower(), known)}?")
     values = _converted({key: _expanded(content, source(key)) for key, content in table.items()}, source)
     return {key: str(path.parent / content) if key in _PATHS else content for key, content in values.items()}
 
@@ -107,8 +119,9 @@ def _converted(given: Mapping[str, Any], source: Callable[[str], str]) -> dict[s
         try:
             if name not in SHORTHANDS:
                 values[name] = _convert(name, content)
-            elif msgspec.convert(content, bool, strict=False):
-                values.setdefault(*SHORTHANDS[name])
+            else:
+                target, meaning = SHORTHANDS[name]
+                values.setdefault(target, meaning if msgspec.convert(content, bool, strict=False) else "auto")
         except (ValueError, msgspec.ValidationError) as error:
             raise UsageError(f"{source(name)}: {error}") from None
         except UsageError as error:

@@ -10,6 +10,7 @@ from bridge.upstream import discovery
 from bridge.upstream.credentials import Caller
 
 RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
+_SCHEME = re.compile(r"(?i)((?:^|,)\s*(?:bearer|dpop))(?:\s*(?=,|$)|(\s+))")  # the second group: parameters follow
 
 
 def public_base(site: Site, request: web.Request) -> str:
@@ -19,11 +20,13 @@ def public_base(site: Site, request: web.Request) -> str:
 def point_at_bridge(site: Site, request: web.Request, response: web.StreamResponse, resource: str) -> None:
     """A client rejects metadata that names another resource than the URL that it called."""
     challenge = response.headers.get("WWW-Authenticate", "")
-    if site.settings.token or not re.search(r"(?i)\b(bearer|dpop)\b", challenge):
+    if site.settings.token or not _SCHEME.search(challenge):
         return
     ours = f'resource_metadata="{public_base(site, request)}{RESOURCE_METADATA}{resource}"'
     rewritten, count = discovery.METADATA_PARAMETER.subn(lambda _: ours, challenge)
-    response.headers["WWW-Authenticate"] = rewritten if count else f"{challenge}{',' * ('=' in challenge)} {ours}"
+    if not count:
+        rewritten = _SCHEME.sub(lambda match: f"{match[1]} {ours}" + (", " if match[2] else ""), challenge)
+    response.headers["WWW-Authenticate"] = rewritten
 
 
 async def protected_resource(site: Site, resource: str, request: web.Request, _: Caller) -> web.Response:

@@ -17,7 +17,7 @@ _RETRY_LATER = b"retry: 1000\n\n"
 async def serve(site: Site, exchange: Exchange) -> web.StreamResponse:
     request, messages = exchange.request, exchange.messages
     if request.method not in ("POST", "GET", "DELETE"):
-        raise Failure("http_method_not_allowed", "this endpoint takes POST, GET and DELETE")
+        raise Failure("http_method_not_allowed", "this endpoint takes POST, GET and DELETE", allow="POST, GET, DELETE")
     if messages and messages[0].method == "initialize" and messages[0].id and len(messages) == 1:
         return await _initialize(site, exchange)
     session_id = request.headers.get("Mcp-Session-Id") or request.headers.get("X-Session-ID")
@@ -84,7 +84,10 @@ async def _post(site: Site, exchange: Exchange, session: Session) -> web.StreamR
 
 async def _get(site: Site, exchange: Exchange, session: Session) -> web.StreamResponse:
     stream = session.listen(EventId.decode(exchange.request.headers.get("Last-Event-ID", "")))
-    return await writer.events(exchange.request, stream, ids=True, prime=_primes(session))
+    try:
+        return await writer.events(exchange.request, stream, ids=True, prime=_primes(session))
+    finally:
+        session.touch()
 
 
 def _primes(session: Session) -> bool:

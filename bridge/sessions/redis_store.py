@@ -268,7 +268,7 @@ def _own_address(settings: Settings) -> str:
     if settings.advertise:
         return settings.advertise.rstrip("/")
     host = settings.host
-    if host in ("0.0.0.0", "::", ""):
+    if host in ("0.0.0.0", "::"):
         try:
             host = socket.gethostbyname(socket.gethostname())
         except OSError:

@@ -136,7 +136,7 @@ class Session:
         # The upstream judges an answer itself, and mcp 1.2 deadlocks at a ping while it waits for one.
         only_answers = messages and not any(message.method for message in messages)
         if self.revision and not only_answers:
-            self._touch()
+            self.touch()
             self.channel.start(call := Vouch(credentials))
             if isinstance(outcome := await call.outcome, Failure):
                 raise outcome
@@ -166,7 +166,7 @@ class Session:
         return jsonrpc.result(message.id, {**result, "protocolVersion": self.revision})
 
     def start(self, call: SessionCall) -> None:
-        self._touch()
+        self.touch()
         self.home.used(self)
         limit = self.upstream.settings.max_calls
         if len(self.calls) >= limit:
@@ -181,7 +181,7 @@ class Session:
 
     async def tell(self, message: Message, credentials: Credentials) -> None:
         """Pass on a notification or a response."""
-        self._touch()
+        self.touch()
         if not message.method:
             await self._answer(message, credentials)
         elif message.method == "notifications/cancelled":
@@ -209,7 +209,9 @@ class Session:
                 return
 
     def listen(self, last: EventId | None) -> Stream:
-        self._touch()
+        if self.outbox.closed:
+            raise Failure("session_closed", "the session has ended")
+        self.touch()
         stream = self.outbox.listen(last)
         if self.revision:
             self.channel.link.keep()
@@ -306,7 +308,7 @@ class Session:
     def log(self, event: str, **fields: object) -> None:
         log.info(event, upstream=self.upstream.label, session=self.name, **fields)
 
-    def _touch(self) -> None:
+    def touch(self) -> None:
         self.last_used = time.time()
         if self._dormant:
             self._dormant = False

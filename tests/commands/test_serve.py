@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -57,6 +58,10 @@ async def test_it_starts_and_stays_up_while_the_upstream_is_down(old, spawn, htt
     await client.initialize()
     assert json.dumps({"type": "http", "url": client.url}) in process.output
     assert "Traceback" not in process.output
+
+
+def test_version():
+    assert run("--version").stdout.strip() == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 
 async def test_a_busy_port(old):

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from bridge import Settings
 from bridge.commands.sources import load
 from bridge.errors import UsageError
 from tests.support.client import Client, hello, reason
@@ -63,6 +64,7 @@ def test_the_example_loads_also_as_windows_saves_it(read):
         ("token = [1]", "bridge.toml: token: Expected `str`, got `int`"),
         ('token = "${NOPE}"', "bridge.toml: token uses ${NOPE}, which is not set"),
         ('token = ""', "bridge.toml: token must not be empty"),
+        ('host = ""', "bridge.toml: host must be an address"),
         ("port = ", "bridge.toml is not valid TOML"),
         ("[[upstreams]]", "each upstream needs a table with a name"),
         ("[upstreams.a]", "[upstreams.a] needs a url"),
@@ -77,9 +79,27 @@ def test_mistakes_are_named(read, text, message):
     assert message in str(raised.value)
 
 
-def test_a_token_that_failed_to_arrive_stops_the_start(read):
+@pytest.mark.parametrize("empty", ["", "[]"])
+def test_a_token_that_failed_to_arrive_stops_the_start(read, empty):
     with pytest.raises(UsageError, match="MCPBRIDGE_TOKEN must not be empty"):
-        read(URL, MCPBRIDGE_TOKEN="")
+        read(URL, MCPBRIDGE_TOKEN=empty)
+
+
+def test_a_shorthand_can_be_turned_off_again(read):
+    found = read(f"{URL}stateless = true\n[upstreams.own]\n{URL}stateless = false")
+    assert [own.sessions for own in found.values()] == ["never", "auto"]
+
+
+def test_a_misspelt_variable_is_named(bridge):
+    process = bridge("demo", env={"MCPBRIDGE_NO_FORWARD_AUTH": "1", "MCPBRIDGE_KEEPALIVE": "5"})
+    (line,) = (line for line in process.output.splitlines() if "not a setting" in line)
+    assert "name='MCPBRIDGE_NO_FORWARD_AUTH' nearest='MCPBRIDGE_FORWARD_AUTH'" in line
+
+
+@pytest.mark.parametrize("wrong", [{"token": "secret"}, {"sharing": "None"}, {"max_message": "1MiB"}])
+def test_embedded_settings_of_a_wrong_type_are_refused(wrong):
+    with pytest.raises(UsageError, match=f"^{next(iter(wrong))}: "):
+        Settings(**wrong)
 
 
 async def test_named_upstreams_share_a_port_and_nothing_else(old, bridge, http, tmp_path):

@@ -232,6 +232,7 @@ async def test_preflight_comes_before_auth_and_after_the_origin_check(old, embed
     [
         (["--host", "0.0.0.0", "--upstream-header", "X-Key: a"], True),
         (["--host", "0.0.0.0", "--upstream-header", "X-Key: a", "--token", "t"], False),
+        (["--public-url", "https://mcp.example", "--upstream-header", "X-Key: a"], True),
         (["--host", "0.0.0.0"], False),
         (["--upstream-header", "X-Key: a"], False),
     ],

@@ -78,12 +78,14 @@ def protect(old, challenge="Bearer", documents=None, status=401):
     ("status", "challenge", "rewritten"),
     [
         (401, "Bearer", "Bearer OURS"),
-        (401, 'Bearer realm="old"', 'Bearer realm="old", OURS'),
+        (401, 'Bearer realm="old"', 'Bearer OURS, realm="old"'),
+        (401, 'Bearer realm="a", Basic realm="b"', 'Bearer OURS, realm="a", Basic realm="b"'),
+        (401, 'Basic realm="no bearer", Bearer', 'Basic realm="no bearer", Bearer OURS'),
         (401, 'Bearer resource_metadata="http://inner.invalid/doc", scope="a b"', 'Bearer OURS, scope="a b"'),
         (401, 'bearer error="x", Resource_Metadata=http://inner.invalid/doc', 'bearer error="x", OURS'),
-        (401, 'DPoP algs="ES256"', 'DPoP algs="ES256", OURS'),
+        (401, 'DPoP algs="ES256"', 'DPoP OURS, algs="ES256"'),
         (401, 'Basic realm="old"', 'Basic realm="old"'),
-        (403, 'Bearer error="insufficient_scope", scope="a"', 'Bearer error="insufficient_scope", scope="a", OURS'),
+        (403, 'Bearer error="insufficient_scope", scope="a"', 'Bearer OURS, error="insufficient_scope", scope="a"'),
     ],
 )
 async def test_a_challenge_points_at_the_bridge(old, embed, status, challenge, rewritten):

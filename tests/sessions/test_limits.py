@@ -91,6 +91,16 @@ async def test_an_idle_session_loses_its_connection_and_later_expires(old, embed
     assert (await client.post(tool("count"))).status == 404
 
 
+async def test_idle_time_counts_from_the_end_of_a_get_stream(embed):
+    bridge = await embed()
+    listener = await (await bridge.session()).listen()
+    (session,) = bridge.site.registry.sessions.values()
+    session.last_used = 0
+    listener.cut()
+    await until(lambda: not session.listening)
+    assert session.last_used >= session.created_at
+
+
 async def test_an_evicted_connection_stays_closed_until_its_next_request(old, embed):
     bridge = await embed(max_connections=2)
     used, unused = await bridge.session(), await bridge.session()
