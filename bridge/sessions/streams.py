@@ -17,6 +17,7 @@ MAX_QUEUED = 8 << 20  # of notifications that a client has not taken yet
 MAX_REPLAY = 2 << 20  # of messages that it has, in case they were lost on the way
 HOLD_TIME = 300.0
 _OVERHEAD = 256  # what an event costs beyond its bytes
+_RESPONSE_OVERHEAD = 1792  # a response also keeps its call's stream alive
 
 
 class Kind(Enum):
@@ -34,7 +35,7 @@ class Event:
     def __init__(self, kind: Kind, data: Encoded, answers: bytes = b"", failure: Failure | None = None) -> None:
         self.kind = kind
         self.data = data
-        self.size = len(data) + _OVERHEAD
+        self.size = len(data) + (_RESPONSE_OVERHEAD if answers else _OVERHEAD)
         self.answers = answers  # the client's request id
         self.failure = failure
         self.sequence = 0  # set when a writer takes it
@@ -220,7 +221,7 @@ class Buffer:
             if event.kind is Kind.RESPONSE and not event.failure and self.size > target:
                 event.failure = Failure("result_gone", "the result was dropped undelivered, at --max-buffered")
                 event.data, before = jsonrpc.error(event.answers, event.failure), event.size
-                event.size = len(event.data) + _OVERHEAD
+                event.size = len(event.data) + _RESPONSE_OVERHEAD
                 self.shrunk(before - event.size)
                 self._count_drop("response")
 

@@ -1,8 +1,10 @@
 """Peers that would make a proxy grow without bound. Memory is the real process's peak resident size."""
 
 import asyncio
+import gc
 import gzip
 import json
+import tracemalloc
 import zlib
 from contextlib import suppress
 
@@ -11,6 +13,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.client import Client, reason, tool
+from tests.support.processes import ROOT
 
 MB = 1_000_000
 
@@ -79,3 +82,18 @@ async def test_gzip_bombs_in_a_request_and_in_an_answer_to_a_post(old, bridge, h
         )
         assert reason(await client.ask(tool("any"))) == expected
     assert growth.stop() < 50 * MB
+
+
+async def test_what_is_kept_of_streamed_calls_counts_at_about_its_real_size(old, embed):
+    bridge = await embed(reply="sse")
+    client = await bridge.session()
+    await client.result("echo")
+    tracemalloc.start()
+    try:
+        for _ in range(300):
+            await client.result("echo")
+        gc.collect()
+        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, str(ROOT / "bridge/*"))]).traces
+    finally:
+        tracemalloc.stop()
+    assert 0.5 < sum(trace.size for trace in traces) / bridge.upstream.budget.used < 1.5
