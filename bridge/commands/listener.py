@@ -3,8 +3,11 @@
 import asyncio
 import errno
 import os
+import select
 import socket
 import ssl
+import struct
+import sys
 from contextlib import suppress
 
 from aiohttp import web
@@ -13,7 +16,9 @@ from yarl import URL
 from bridge.errors import UsageError
 from bridge.settings import Settings
 
-_LAST_REQUESTS = 0.2  # for connections that were accepted a moment ago to send theirs
+_SO_ATTACH_FILTER = 26
+_HANDSHAKES = 0.05  # for those that are under way to complete
+_LAST_REQUESTS = 0.3  # for connections that were accepted a moment ago to send theirs
 
 
 class Listener:
@@ -38,22 +43,31 @@ class Listener:
 
     async def close(self) -> None:
         """Closing a port resets the connections in its backlog, and a balancer cannot resend those POSTs."""
-        copies = [socket.socket(fileno=socket.dup(each.fileno())) for each in self._server.sockets]
+        sockets = self._server.sockets
+        if sys.platform == "linux":
+            with suppress(OSError):  # a sandbox may not allow it
+                for each in sockets:
+                    _ignore_new_connections(each)
+                await asyncio.sleep(_HANDSHAKES)
+                while select.select(sockets, [], [], 0)[0]:
+                    await asyncio.sleep(0)
         self._server.close()
-        waiting = []
-        for copy in copies:
-            with copy, suppress(OSError):
-                copy.setblocking(False)
-                while True:
-                    waiting.append(copy.accept()[0])
-        loop = asyncio.get_running_loop()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_REQUESTS):
-                await asyncio.gather(
-                    *(loop.connect_accepted_socket(self._protocol, each, ssl=self._tls) for each in waiting),
-                    asyncio.Future(),
-                    return_exceptions=True,
-                )
+        await asyncio.sleep(_LAST_REQUESTS)
+
+
+def _ignore_new_connections(listener: socket.socket) -> None:
+    """Drop each SYN. Its sender tries again in a second, is refused, and can safely go elsewhere."""
+    import ctypes
+
+    instructions = [
+        (0x30, 0, 0, 13),  # load the byte with TCP's flags
+        (0x45, 0, 1, 0x02),  # unless SYN is set, skip one
+        (0x06, 0, 0, 0),  # drop
+        (0x06, 0, 0, 0xFFFFFFFF),  # keep
+    ]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
+    where = struct.pack("HP", len(instructions), ctypes.addressof(program))
+    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
 
 
 def _tls(settings: Settings) -> ssl.SSLContext | None:

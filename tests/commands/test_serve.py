@@ -1,9 +1,11 @@
 import asyncio
 import json
 import signal
+import socket
 import subprocess
 import sys
 import tomllib
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -121,3 +123,18 @@ async def test_the_file_limit_is_raised_and_a_shortfall_is_named(spawn):
     process = spawn("sh", "-c", script, COMMAND, port=port)
     assert "cannot cover --max-connections" in process.output
     assert "limit=2000 " in process.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the backlog is reset")
+def test_a_connection_at_shutdown_is_served_or_refused_but_never_reset(bridge):
+    for _ in range(4):  # the gap is narrow
+        process, connections = bridge("demo"), []
+        with ExitStack() as stack:
+            with suppress(ConnectionRefusedError):
+                for number in range(800):
+                    if number == 20:
+                        process.signal(signal.SIGTERM)
+                    connections.append(stack.enter_context(socket.create_connection(("127.0.0.1", process.port), 30)))
+                    connections[-1].sendall(b"GET /health HTTP/1.0\r\nHost: localhost\r\n\r\n")
+            assert {connection.recv(12) for connection in connections} == {b"HTTP/1.0 200"}
+        assert process.popen.wait(30) == 0
