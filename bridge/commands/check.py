@@ -112,14 +112,14 @@ async def _diagnose(upstream: Upstream, failure: Failure, *, connected: bool) ->
         cause = "unreachable"
     else:
         cause = "buffering_proxy" if failure.status == 504 else "wrong_path"
+        candidates = [upstream.url]
         # A server that has moved may have left nothing at /sse.
-        moved = cause == "wrong_path" and upstream.url.raw_path.rstrip("/").endswith("/sse")
-        for url in [
-            upstream.url,
-            *([urls.located(upstream.url, base + "/mcp", upstream.url.raw_query_string)] * moved),
-        ]:
-            if not found and await discovery.speaks_streamable_http(upstream, url):
+        if cause == "wrong_path" and upstream.url.raw_path.rstrip("/").endswith("/sse"):
+            candidates.append(urls.located(upstream.url, base + "/mcp", upstream.url.raw_query_string))
+        for url in candidates:
+            if await discovery.speaks_streamable_http(upstream, url):
                 cause, found = "streamable_http", url.with_query(None)
+                break
     guess = f"{upstream.url.origin()}{base if not upstream.shown.endswith('/sse') else ''}/sse"
     guess = guess if guess != upstream.shown else "printed by the server as it starts"
     said = str(failure).removesuffix(upstream.advice).strip()

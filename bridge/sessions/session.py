@@ -65,8 +65,7 @@ class SessionCall(Call):
             self.session.upstream.budget.charge(self._held, polite=True)
 
     def accepted(self) -> None:
-        if self.stream.eager:
-            self.stream.go_live()
+        self.stream.accepted()
 
     def progressed(self, notification: bytes) -> None:
         if self.stream.streamable:
@@ -141,8 +140,11 @@ class Session:
             if isinstance(outcome := await call.outcome, Failure):
                 raise outcome
             self.trusted = self.channel.link.credentials = credentials
-            if self.outbox.closed:
-                raise Failure("session_closed", "the session has ended")
+            self._check_open()
+
+    def _check_open(self) -> None:
+        if self.outbox.closed:
+            raise Failure("session_closed", "the session has ended")
 
     async def initialize(self, message: Message, caller: Caller) -> bytes:
         hello = bytes(message.fields.get("params", b"{}"))
@@ -209,8 +211,7 @@ class Session:
                 return
 
     def listen(self, last: EventId | None) -> Stream:
-        if self.outbox.closed:
-            raise Failure("session_closed", "the session has ended")
+        self._check_open()
         self.touch()
         stream = self.outbox.listen(last)
         if self.revision:

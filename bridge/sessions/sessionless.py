@@ -32,8 +32,7 @@ class BorrowedCall(PooledCall):
         self.parked_at = None
 
     def accepted(self) -> None:
-        if self.stream.eager:
-            self.stream.go_live()
+        self.stream.accepted()
 
     def progressed(self, notification: bytes) -> None:
         if self.stream.streamable:

@@ -91,6 +91,11 @@ class Stream:
         else:
             self.push(Event(Kind.RESPONSE, data, request_id))
 
+    def accepted(self) -> None:
+        """The upstream has taken a request of this stream."""
+        if self.eager:
+            self.go_live()
+
     def time_is_up(self) -> None:
         """It has been quiet for --keepalive."""
         self.go_live()
