@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from tests.support.client import Client, hello, reason, tool, until
-from tests.support.processes import COMMAND, ROOT, free_port
+from tests.support.processes import COMMAND, ROOT, free_port, program
 
 
 def run(*args, env=None):
@@ -18,6 +18,7 @@ def run(*args, env=None):
 
 
 async def try_the_demo(process):
+    program("curl")
     await until(lambda: "curl" in process.output)
     (line,) = (line for line in process.output.splitlines() if "curl -" in line)
     printed = subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True).stdout
@@ -28,6 +29,8 @@ async def try_the_demo(process):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 async def test_installed_elsewhere_it_runs_the_demo(spawn, tmp_path, source):
+    if source == "git":
+        program("git")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     target = f"git+{ROOT.as_uri()}"
