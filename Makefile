@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
+# A source archive or a shallow clone lacks the commits. The tests that need them then skip, and say so.
+RELEASES := $(foreach commit,$(shell cat tests/promises/releases.txt),\
+	$(shell git cat-file -e '$(commit)^{commit}' 2>/dev/null && echo .peers/release-$(commit)/ready))
 OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/bench/others/node_modules
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
@@ -11,7 +14,7 @@ export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
 
-test: .venv/test-ready $(PEERS) ## Every test that needs no Node
+test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
 	$(BIN)/pytest -m "not node" $(ARGS)
 
 test-node: .venv/test-ready $(PEERS) tests/node/node_modules ## Conformance and TypeScript peers; needs Node 22
@@ -57,6 +60,13 @@ endef
 
 .peers/bench-%/ready: tests/bench/others/%.txt
 	$(environment)
+
+# A release as its users installed it. Its source stays, for its examples.
+.peers/release-%/ready:
+	$(PYTHON) -m venv --clear $(@D)
+	git archive --prefix=source/ $* | tar -x -C $(@D)
+	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install -c $(@D)/source/constraints.txt "$(@D)/source[redis]"
+	@touch $@
 
 %/node_modules: %/package.json
 	npm install --prefix $* --no-package-lock --no-audit --no-fund

@@ -1,0 +1,38 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.promises.versions import RELEASES, Version, installed
+from tests.support.redis import store
+
+__all__ = ["store"]
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(tmp_path, monkeypatch):
+    """Every process starts outside the working tree, with an empty home and none of the user's settings."""
+    for name in list(os.environ):
+        if name.startswith(("MCPBRIDGE_", "XDG_")) or name in ("PYTHONPATH", "FORCE_COLOR"):
+            monkeypatch.delenv(name)
+    for name in ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
+        (tmp_path / name).mkdir(mode=0o700)
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("COLUMNS", "200")  # so that --help wraps no flag
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=RELEASES)
+def release(request, spawn):
+    folder = installed(request.param)
+    version = Version(folder / "bin/python", spawn)
+    version.folder, version.source = folder, folder / "source"
+    return version
+
+
+@pytest.fixture
+def current(spawn, tmp_path):
+    """The working tree."""
+    yield Version(Path(sys.executable), spawn)
+    assert [log.name for log in tmp_path.glob("*.log") if b"Traceback" in log.read_bytes()] == []
