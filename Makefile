@@ -20,7 +20,7 @@ test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
 test-node: .venv/test-ready $(PEERS) tests/node/node_modules ## Conformance and TypeScript peers; needs Node 22
 	$(BIN)/pytest -m node $(ARGS)
 
-bench: .venv/test-ready $(OTHER_BRIDGES) tests/node/node_modules ## About 45 minutes; needs Node 22 and redis-server
+bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/node/node_modules ## About 45 minutes; needs Node 22 and redis-server
 	$(BIN)/python -m compileall -q bridge
 	$(BIN)/python -m tests.bench.run $(ARGS)
 

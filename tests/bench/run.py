@@ -7,6 +7,7 @@ import sys
 import time
 from statistics import median, quantiles
 
+import pytest
 import redis
 import uvloop
 
@@ -33,8 +34,8 @@ async def cost(subjects, group):
     return (sum(subject.cpu() for subject in subjects) - before) / calls * 1000
 
 
-async def take_turns(contenders, base, rounds=ROUNDS):
-    """Each one's median cost, and the median of its ratio to `base` within a round. The first round warms up."""
+async def measure(contenders, rounds):
+    """Each one's cost in each round, or None if it fails. A further round comes first, to warm up."""
     costs = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, (subjects, group) in contenders.items():
@@ -46,13 +47,18 @@ async def take_turns(contenders, base, rounds=ROUNDS):
                     raise
                 print(f"{name} fails: {error!r:.400}", file=sys.stderr)
                 costs[name] = None
-    ratios = {name: [a / b for a, b in zip(each, costs[base], strict=True)][1:] for name, each in costs.items() if each}
-    return {
-        name: {"ms": median(each[1:]), "ratio": median(ratios[name]), "quartiles": quantiles(ratios[name])[::2]}
-        if each
-        else "fails"
-        for name, each in costs.items()
-    }
+    return {name: each and each[1:] for name, each in costs.items()}
+
+
+def compare(costs, base):
+    """The median cost, and the median and quartiles of its ratio to `base` within a round."""
+    ratios = [a / b for a, b in zip(costs, base, strict=True)]
+    return {"ms": median(costs), "ratio": median(ratios), "quartiles": quantiles(ratios)[::2]}
+
+
+async def take_turns(contenders, base, rounds=ROUNDS):
+    costs = await measure(contenders, rounds)
+    return {name: compare(each, costs[base]) if each else "fails" for name, each in costs.items()}
 
 
 async def contest(lab, names, kinds, count, **options):
@@ -60,13 +66,23 @@ async def contest(lab, names, kinds, count, **options):
     for name in names:
         subject = lab.bridge(name, url)
         contenders[name] = [subject], await clients(subject.port, count, **options)
-        for kind in kinds if name == "ours" else ():
-            contenders[f"ours, {kind}"] = [subject], await clients(subject.port, count, kind, **options)
+        for kind in kinds if name in ("ours", "release") else ():
+            contenders[f"{name}, {kind}"] = [subject], await clients(subject.port, count, kind, **options)
     return contenders
 
 
 async def small(lab):
     return await take_turns(await contest(lab, ["floor", "ours", *OTHERS], ["modern", "streamed"], CLIENTS), "floor")
+
+
+async def against_release(lab):
+    """Small calls. Each kind of ours is a ratio to the same kind of the latest release, and that to the floor."""
+    contenders = await contest(lab, ["floor", "release", "ours"], ["modern", "streamed"], CLIENTS)
+    bases = {"floor": "floor"}
+    for kind in ("", ", modern", ", streamed"):  # so that each pair takes its turns back to back
+        bases |= {"release" + kind: "floor", "ours" + kind: "release" + kind}
+    costs = await measure({name: contenders[name] for name in bases}, rounds=71)
+    return {name: {**compare(costs[name], costs[base]), "to": base} for name, base in bases.items()}
 
 
 async def large(lab):
@@ -216,15 +232,19 @@ async def conformance(lab):
     return found
 
 
-PARTS = [latency, relay, dormant, large, conformance, small, growth, idle, crowd, start, soak]
+PARTS = [latency, relay, dormant, large, conformance, small, against_release, growth, idle, crowd, start, soak]
 
 
 async def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     results = {}
     for part in [part for part in PARTS if part.__name__ in sys.argv or len(sys.argv) == 1]:
-        with Lab() as lab:
-            found = json.loads(json.dumps(await part(lab)), parse_float=lambda text: float(f"{float(text):.3g}"))
+        try:
+            with Lab() as lab:
+                found = json.loads(json.dumps(await part(lab)), parse_float=lambda text: float(f"{float(text):.3g}"))
+        except pytest.skip.Exception as missing:  # such as the release, in a source archive
+            print(f"{part.__name__} is skipped: {missing}", flush=True)
+            continue
         results[part.__name__] = found
         print(part.__name__, *(f"    {name}: {figures}" for name, figures in found.items()), sep="\n", flush=True)
     OUTPUT.mkdir(parents=True, exist_ok=True)

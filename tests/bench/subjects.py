@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.promises.versions import RELEASES, installed
 from tests.support.processes import COMMAND, ROOT, Process, free_port, program
 
 HERE, PEERS = Path(__file__).parent, ROOT / ".peers"
@@ -73,9 +74,12 @@ class Lab(ExitStack):
         return self.spawn(port, program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", "")
 
     def bridge(self, name, url, *flags):
+        if name == "release":  # the latest
+            port = free_port()
+            return self.spawn(port, installed(RELEASES[-1]) / "bin/mcp-sse-bridge", url, "--port", port, *flags)
         port, proxy, node = free_port(), PEERS / "bench-mcp-proxy/bin/mcp-proxy", HERE / "others/node_modules/.bin"
         remote = [node / "mcp-remote", url, "--transport", "sse-only"]
-        gateway = [program("node"), "--import", ROOT / "tests/interop/loopback.mjs", node / "supergateway"]
+        gateway = ["node", "--import", ROOT / "tests/interop/loopback.mjs", node / "supergateway"]
         gateway += ["--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"]
         commands = {
             "ours": [COMMAND, url, "--port", port, *flags],
