@@ -5,14 +5,18 @@ PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
 # A source archive or a shallow clone lacks the commits. The tests that need them then skip, and say so.
 RELEASES := $(foreach commit,$(shell cat tests/promises/releases.txt),\
 	$(shell git cat-file -e '$(commit)^{commit}' 2>/dev/null && echo .peers/release-$(commit)/ready))
+QUICK := $(addprefix tests/,test_structure.py core wire front sessions upstream ops/test_ops.py security/test_credentials.py)
 OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/bench/others/node_modules
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run test test-node lint fuzz chaos image bench
+.PHONY: run quick test test-node lint fuzz chaos machine image bench
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
+
+quick: .venv/test-ready ## The core, wire/ and HTTP inside one process: no peer to install, under half a minute
+	$(BIN)/pytest -q -m "not command" $(QUICK) $(ARGS)
 
 test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
 	$(BIN)/pytest -m "not node" $(ARGS)
@@ -35,6 +39,9 @@ fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
 
 chaos: .venv/test-ready ## The long form of the chaos test
 	CHAOS_CALLS=100000 $(BIN)/pytest tests/load/test_chaos.py --timeout 3000 --show-capture=no -q
+
+machine: .venv/test-ready ## The long form of the state-machine test, with a new seed
+	MACHINE_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest tests/core/test_machine.py --timeout 3000 -q
 
 image: ## Builds the image with buildah, and makes a call through it
 	tests/deploy/image.sh

@@ -1,25 +1,21 @@
-"""Wiring."""
+"""The routes."""
 
 from collections.abc import AsyncIterator
 from functools import partial
 
 from aiohttp import web
 
-from bridge.errors import UsageError
+from bridge.core.mount import Mount
 from bridge.front import mcp, oauth, old_clients
-from bridge.front.exchange import handler, plain_handler
+from bridge.front.entry import handler, plain_handler
 from bridge.front.guard import Guard
-from bridge.limits import Budget, Roster
 from bridge.logs import server_logger
 from bridge.ops import health, listings, metrics, page
-from bridge.sessions.draining import drain, finish_relays
-from bridge.sessions.site import Site
-from bridge.sessions.store import Store
+from bridge.service.bridge import Bridge
 from bridge.settings import Settings
 from bridge.upstream.network import MAX_HEADER
-from bridge.upstream.server import Upstream
 
-SITES = web.AppKey("sites", list[Site])
+BRIDGE = web.AppKey("bridge", Bridge)
 
 _SERVER_OPTIONS = {
     "handler_cancellation": True,  # else a quiet handler never learns that its client has gone
@@ -32,74 +28,54 @@ _SERVER_OPTIONS = {
 
 def create_app(settings: Settings) -> web.Application:
     """An aiohttp application that serves `settings`. Its shutdown drains calls."""
-    budget = Budget(settings.max_buffered)
-    connections, sessions = Roster(settings.max_connections), Roster(settings.max_sessions)
-    upstreams = [Upstream(name, own, budget, connections) for name, own in settings.by_upstream().items()]
-    store = _store(settings)
-    sites = [Site(upstream, sessions, store) for upstream in upstreams]
-
     app = web.Application(handler_args=_SERVER_OPTIONS)
-    app[SITES] = sites
-    for site in sites:
-        _add_site(app.router, site, at_root=not site.prefix or len(sites) == 1)
-    guard = Guard(upstreams[0])
+    app[BRIDGE] = bridge = Bridge(settings)
+    for mount in bridge.mounts.values():
+        _add_mount(app.router, bridge, mount)
+    guard = Guard(settings, ())
     for path, serve, admin in (
         ("/health", health.health, False),
         ("/ready", health.ready, False),
         ("/sessions", listings.sessions, True),
         ("/metrics", metrics.metrics, True),
     ):
-        app.router.add_get(path, plain_handler(guard, partial(serve, sites), admin=admin))
+        app.router.add_get(path, plain_handler(guard, partial(serve, bridge), admin=admin))
     app.router.add_get("/", plain_handler(guard, page.page))
 
-    async def run_upstreams(_: web.Application) -> AsyncIterator[None]:
-        for upstream in upstreams:
-            await upstream.start()
-        await store.start(lambda: (session for site in sites for session in site.registry.sessions.values()))
-        upstreams[0].tasks.spawn(listings.mark_time(sites))
+    async def run(_: web.Application) -> AsyncIterator[None]:
+        await bridge.start()
         yield
-        await store.close()
-        for upstream in upstreams:
-            await upstream.close()
+        await bridge.close()
 
     async def shut_down(_: web.Application) -> None:
-        if not sites[0].draining:  # the command has its own order: it drains while the port is open
-            await drain(sites)
-            await finish_relays(sites)
+        if not bridge.core.draining:  # the command has its own order: it drains while the port is open
+            await bridge.drain()
+            await bridge.finish_relays()
 
-    app.cleanup_ctx.append(run_upstreams)
+    app.cleanup_ctx.append(run)
     app.on_shutdown.append(shut_down)
     return app
 
 
-def _add_site(router: web.UrlDispatcher, site: Site, at_root: bool) -> None:
-    guard, prefix = Guard(site.upstream), site.prefix
+def _add_mount(router: web.UrlDispatcher, bridge: Bridge, mount: Mount) -> None:
+    client, prefix = bridge.executor.clients[mount.upstream], mount.prefix
+    guard = Guard(mount.settings, client.headers)
     for path, front, resource in (
-        ("/mcp", mcp.serve, "/mcp"),
-        ("/sse", old_clients.serve_stream, "/sse"),
-        ("/messages", old_clients.serve_message, "/sse"),
+        ("/mcp", mcp.claim, "/mcp"),
+        ("/sse", old_clients.claim_stream, "/sse"),
+        ("/messages", old_clients.claim_message, "/sse"),
     ):
         for slash in ("", "/"):
-            router.add_route("*", prefix + path + slash, handler(site, guard, front, prefix + resource))
-    router.add_get(prefix + "/tools", plain_handler(guard, partial(listings.tools, site), admin=True))
+            router.add_route("*", prefix + path + slash, handler(bridge, mount, guard, front, prefix + resource))
+    router.add_get(prefix + "/tools", plain_handler(guard, partial(listings.tools, bridge, mount), admin=True))
 
     documents = {
-        oauth.RESOURCE_METADATA + resource: partial(oauth.protected_resource, site, resource)
+        oauth.RESOURCE_METADATA + resource: partial(oauth.protected_resource, client, resource)
         for resource in (prefix + "/mcp", prefix + "/sse")
     }
-    if at_root:
-        documents[oauth.RESOURCE_METADATA] = partial(oauth.protected_resource, site, prefix + "/mcp")
-        documents["/.well-known/oauth-authorization-server"] = partial(oauth.authorization_server, site)
+    if not prefix or len(bridge.mounts) == 1:
+        documents[oauth.RESOURCE_METADATA] = partial(oauth.protected_resource, client, prefix + "/mcp")
+        documents["/.well-known/oauth-authorization-server"] = partial(oauth.authorization_server, client)
     for path, serve in documents.items():
         for method in ("GET", "OPTIONS"):
             router.add_route(method, path, plain_handler(guard, serve))
-
-
-def _store(settings: Settings) -> Store:
-    if not settings.store:
-        return Store()
-    try:
-        from bridge.sessions.redis_store import RedisStore
-    except ImportError:
-        raise UsageError("--store needs the redis extra: pip install '.[redis]'") from None
-    return RedisStore(settings)

@@ -72,3 +72,7 @@ class Failure(Exception):
 
 class UsageError(Exception):
     """A setting or a file that the command cannot work with."""
+
+
+def shutting_down() -> Failure:
+    return Failure("shutting_down", "the bridge is shutting down and takes no new work. Try again shortly.")

@@ -1,12 +1,17 @@
 import aiohttp
 import pytest
-from aiohttp import web
 
 from bridge import Settings, create_app
-from bridge.app import SITES
+from bridge.app import BRIDGE
 from tests.support.client import Client, Modern
 from tests.support.processes import COMMAND, Process, free_port
 from tests.support.scripted import Scripted
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "spawn" in item.fixturenames:
+            item.add_marker(pytest.mark.command)
 
 
 @pytest.fixture
@@ -58,13 +63,13 @@ async def old():
 class Embedded:
     """The bridge inside the test's process: quick to start, and open to inspection."""
 
-    def __init__(self, http, settings):
-        self.http, self.settings = http, settings
-        self.app = create_app(settings)
-        self.site = self.app[SITES][0]
-        self.upstream = self.site.upstream
-        self.runner = web.AppRunner(self.app, shutdown_timeout=0.1)
-        self.base = f"http://127.0.0.1:{settings.port}"
+    def __init__(self, http, server):
+        self.http, self.runner = http, server.runner
+        self.bridge = server.app[BRIDGE]
+        self.settings, self.core = self.bridge.settings, self.bridge.core
+        self.mount = next(iter(self.bridge.mounts.values()))
+        self.upstream = self.mount.upstream
+        self.base = f"http://127.0.0.1:{server.port}"
         self.url = self.base + "/mcp"
 
     def client(self, headers=None, query=""):
@@ -78,21 +83,20 @@ class Embedded:
 
 
 @pytest.fixture
-async def embed(old, http, caplog):
+async def embed(old, http, aiohttp_server, caplog):
     """embed(**settings) puts the bridge in front of `old`. Afterwards, it must have let go of everything."""
     started = []
 
     async def embed(**settings):
-        embedded = Embedded(http, Settings(**{"url": old.url, "port": free_port(), "drain_timeout": 0, **settings}))
-        await embedded.runner.setup()
-        await web.TCPSite(embedded.runner, "127.0.0.1", embedded.settings.port, backlog=2048).start()
-        started.append(embedded)
-        return embedded
+        settings = Settings(**{"url": old.url, "port": free_port(), "drain_timeout": 0, **settings})
+        server = await aiohttp_server(create_app(settings), port=settings.port, shutdown_timeout=0.1)
+        started.append((server, Embedded(http, server)))
+        return started[-1][1]
 
     yield embed
-    for embedded in started:
-        await embedded.runner.cleanup()
-        assert (embedded.upstream.budget.used, embedded.upstream.connections.size) == (0, 0)
+    for server, embedded in started:
+        await server.close()
+        assert (embedded.core.budget.used, embedded.core.connections.size, list(embedded.core.orders)) == (0, 0, [])
     records = caplog.get_records("call") + caplog.get_records("teardown")
     assert not [record.getMessage() for record in records if record.name in ("bridge.server", "asyncio")]
 

@@ -1,25 +1,28 @@
 """Connects as the bridge would, and says what it found or what is wrong."""
 
-import asyncio
 import json
 import shlex
 import time
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from yarl import URL
 
 from bridge import logs
+from bridge.core.caller import NO_CREDENTIALS, Caller
+from bridge.core.connection import Open
+from bridge.core.handshake import Greeting
+from bridge.core.mount import Mount
+from bridge.core.pool import Loan
 from bridge.errors import Failure
-from bridge.limits import Budget, Roster
+from bridge.service.bridge import Bridge, borrowed
 from bridge.settings import Settings
 from bridge.upstream import discovery
-from bridge.upstream.connection import Connection
-from bridge.upstream.credentials import NO_CREDENTIALS
-from bridge.upstream.handshake import OWN_HELLO, shake_hands
+from bridge.upstream.client import UpstreamClient
 from bridge.upstream.paging import list_all
-from bridge.upstream.server import Upstream
+from bridge.upstream.transport import Transport
 from bridge.wire import rawjson, revisions, scrub, urls
-from bridge.wire.message import Message
 
 Report = dict[str, Any]
 
@@ -47,60 +50,69 @@ _REPEATED = ("upstream_ca", "upstream_insecure", "connect_timeout")
 
 async def check(settings: Settings, as_json: bool) -> bool:
     logs.configure("error", "text")
-    upstream = Upstream("", settings, Budget(settings.max_buffered), Roster(1))
-    report: Report = {"url": upstream.shown, "ok": False}
-    connections: list[Connection] = []
-    await upstream.start()
+    bridge = Bridge(replace(settings, upstreams={}, store=None, request_timeout=settings.connect_timeout))
+    mount = bridge.mounts[""]
+    client = bridge.executor.clients[mount.upstream]
+    report: Report = {"url": mount.upstream.shown, "ok": False}
+    transports = _watch_transports(bridge)
+    await bridge.start()
     try:
-        await _examine(upstream, connections, report)
-        report.update(ok=True, command=_command(upstream))
+        try:
+            await _examine(bridge, mount, report)
+        finally:
+            for last in [each for each in transports if each.endpoint_form][-1:]:
+                repairs = [text for name, text in _REPAIRS.items() if name in last.repairs]
+                report["endpoint"] = {"form": last.endpoint_form, "repairs": repairs}
+        report.update(ok=True, command=_command(client))
     except Failure as failure:
-        report.update(await _diagnose(upstream, failure, connected=any(each.endpoint_form for each in connections)))
+        report.update(await _diagnose(client, failure, connected="endpoint" in report))
     finally:
-        await upstream.close()
+        await bridge.close()
     print(json.dumps(report, indent=2) if as_json else _checklist(report))
     return bool(report["ok"])
 
 
-async def _examine(upstream: Upstream, connections: list[Connection], report: Report) -> None:
-    def connect() -> Connection:
-        connections.append(Connection(upstream, None, NO_CREDENTIALS))
-        return connections[-1]
+def _watch_transports(bridge: Bridge) -> list[Transport]:
+    """The list grows with each connection that the bridge opens, so that a failed one can be described too."""
+    transports, open_connection = list[Transport](), bridge.driver.handlers[Open]
 
-    async def request(method: str, params: object) -> Message:
-        try:
-            async with asyncio.timeout(upstream.settings.connect_timeout):
-                return await connection.exchange(method, params, NO_CREDENTIALS)
-        except TimeoutError:
-            raise upstream.failure("upstream_timeout", f"did not answer {method} in time.") from None
+    def watched(order: Open) -> None:
+        open_connection(order)
+        transports.append(bridge.executor.transports[order.connection])
 
-    started = time.monotonic()
-    try:
-        connection, greeting = await shake_hands(connect, OWN_HELLO)
-    finally:
-        if connections[-1].endpoint_form:
-            repairs = [text for name, text in _REPAIRS.items() if name in connections[-1].repairs]
-            report["endpoint"] = {"form": connections[-1].endpoint_form, "repairs": repairs}
-    greeted = time.monotonic()
+    bridge.driver.handlers[Open] = watched
+    return transports
+
+
+async def _examine(bridge: Bridge, mount: Mount, report: Report) -> None:
+    async with borrowed(bridge.driver, mount, Loan(Caller(local=True))) as lane:
+        started = time.monotonic()
+        greeting: Greeting = await bridge.driver.wait(partial(lane.conversation.greet, NO_CREDENTIALS))
+        greeted = time.monotonic()
+        opened = lane.conversation.connection.opened_at if lane.conversation.connection else greeted
+        _describe(greeting, report)
+        for kind in filter(greeting.declares, revisions.LIST_CHANGES):
+            try:
+                listed = await list_all(bridge.driver, lane.conversation, NO_CREDENTIALS, kind)
+                report["counts"][kind] = len(rawjson.value(listed) or ())
+            except Failure as failure:
+                if failure.reason != "upstream_refused":
+                    raise
+                report["counts"][kind] = None
+    seconds = {"connect": opened - started, "handshake": greeted - opened, "lists": time.monotonic() - greeted}
+    report["milliseconds"] = {name: round(taken * 1000) for name, taken in seconds.items()}
+
+
+def _describe(greeting: Greeting, report: Report) -> None:
     info = rawjson.members_or_none(greeting.server_info)
     report["revision"] = greeting.revision
     report["server"] = {key: rawjson.text(info.get(key)) for key in ("name", "version")}
     report["capabilities"] = sorted(rawjson.members_or_none(greeting.members.get("capabilities")))
     report["counts"] = {}
-    for kind in filter(greeting.declares, revisions.LIST_CHANGES):
-        try:
-            report["counts"][kind] = len(rawjson.value(await list_all(upstream, request, kind)) or ())
-        except Failure as failure:
-            if failure.reason != "upstream_refused":
-                raise
-            report["counts"][kind] = None
-    moments = {"connect": (started, connection.opened_at), "handshake": (connection.opened_at, greeted)}
-    moments["lists"] = greeted, time.monotonic()
-    report["milliseconds"] = {name: round((end - start) * 1000) for name, (start, end) in moments.items()}
 
 
-async def _diagnose(upstream: Upstream, failure: Failure, *, connected: bool) -> Report:
-    found = None
+async def _diagnose(client: UpstreamClient, failure: Failure, *, connected: bool) -> Report:
+    upstream, found = client.upstream, None
     base = upstream.url.raw_path.rstrip("/").removesuffix("/sse").removesuffix("/mcp")
     if failure.about_credentials:
         cause = "credentials"
@@ -108,7 +120,7 @@ async def _diagnose(upstream: Upstream, failure: Failure, *, connected: bool) ->
         cause = "wrong_endpoint" if failure.data.get("status") in (404, 405) else "handshake"
     elif failure.reason == "upstream_untrusted":
         cause = "untrusted_certificate"
-    elif failure.reason == "upstream_unreachable" or not await discovery.reachable(upstream):
+    elif failure.reason == "upstream_unreachable" or not await discovery.reachable(client):
         cause = "unreachable"
     else:
         cause = "buffering_proxy" if failure.status == 504 else "wrong_path"
@@ -117,7 +129,7 @@ async def _diagnose(upstream: Upstream, failure: Failure, *, connected: bool) ->
         if cause == "wrong_path" and upstream.url.raw_path.rstrip("/").endswith("/sse"):
             candidates.append(urls.located(upstream.url, base + "/mcp", upstream.url.raw_query_string))
         for url in candidates:
-            if await discovery.speaks_streamable_http(upstream, url):
+            if await discovery.speaks_streamable_http(client, url):
                 cause, found = "streamable_http", url.with_query(None)
                 break
     guess = f"{upstream.url.origin()}{base if not upstream.shown.endswith('/sse') else ''}/sse"
@@ -126,10 +138,11 @@ async def _diagnose(upstream: Upstream, failure: Failure, *, connected: bool) ->
     return {"cause": cause, "error": said, "fix": _FIXES[cause].format(found=found, guess=guess)}
 
 
-def _command(upstream: Upstream) -> str:
+def _command(client: UpstreamClient) -> str:
+    upstream = client.upstream
     settings, defaults = upstream.settings, Settings()
     words = ["mcp-sse-bridge", upstream.shown + ("?YOUR_QUERY" if upstream.url.query_string else "")]
-    for name in upstream.headers:
+    for name in client.headers:
         words += "--upstream-header", f"{name}: YOUR_VALUE"
     if settings.messages_url:
         words += "--messages-url", str(URL(settings.messages_url).with_user(None).with_query(None))

@@ -14,9 +14,9 @@ import json5
 import tomli_w
 
 from bridge.commands.sources import read_text
+from bridge.core.caller import AUTH_HEADERS
 from bridge.errors import UsageError
 from bridge.settings import NEVER_FORWARDED, ROUTES, Settings, check, is_loopback
-from bridge.upstream.credentials import AUTH_HEADERS
 from bridge.wire.scrub import printable
 
 Entry = dict[str, Any]

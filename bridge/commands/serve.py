@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from bridge import logs
-from bridge.app import SITES, create_app
+from bridge.app import BRIDGE, create_app
 from bridge.commands import sources
 from bridge.commands.listener import Listener
 from bridge.logs import log
-from bridge.sessions.draining import drain, finish_relays
+from bridge.service.bridge import Bridge
 from bridge.settings import Settings, is_loopback
 
 T = TypeVar("T")
@@ -36,18 +36,19 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
     for name, nearest in sources.unknown_variables().items():
         log.warning("this environment variable is not a setting", name=name, nearest=nearest)
     app = create_app(settings)
+    bridge = app[BRIDGE]
     _raise_file_limit(settings.max_connections)
-    _warn_if_open(app)
+    _warn_if_open(bridge)
     signals = _catch_signals()
     runner = web.AppRunner(app, shutdown_timeout=1)
     await runner.setup()
     try:
         listener = Listener(runner, settings)
-        _announce(app, settings, await listener.open(), epilogue)
+        _announce(bridge, await listener.open(), epilogue)
         await signals.get()
         log.info("draining", timeout=settings.drain_timeout)
         # A second signal cuts it short.
-        waits = [asyncio.create_task(_shut_down(app, listener)), asyncio.create_task(signals.get())]
+        waits = [asyncio.create_task(_shut_down(bridge, listener)), asyncio.create_task(signals.get())]
         ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
@@ -57,31 +58,32 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
         await runner.cleanup()
 
 
-async def _shut_down(app: web.Application, listener: Listener) -> None:
-    await drain(app[SITES])  # with the port open, because answers to the server's requests must still get in
+async def _shut_down(bridge: Bridge, listener: Listener) -> None:
+    await bridge.drain()  # with the port open, because answers to the server's requests must still get in
     await listener.close()
-    await finish_relays(app[SITES])
+    await bridge.finish_relays()
 
 
-def _warn_if_open(app: web.Application) -> None:
-    for site in app[SITES]:
-        upstream, settings = site.upstream, site.settings
+def _warn_if_open(bridge: Bridge) -> None:
+    for upstream, client in bridge.executor.clients.items():
+        settings = upstream.settings
         exposed = settings.public_url or settings.allow_host or not is_loopback(settings.host)
-        if exposed and (upstream.headers or upstream.url.query_string) and not settings.token:
+        if exposed and (client.headers or upstream.url.query_string) and not settings.token:
             log.warning(
                 "anyone who can reach this port can use the upstream with the bridge's credentials: set --token",
                 upstream=upstream.label,
             )
 
 
-def _announce(app: web.Application, settings: Settings, base: str, epilogue: Callable[[str], str] | None) -> None:
-    served = {site: f"{settings.public_base or base}{site.prefix}/mcp" for site in app[SITES]}
+def _announce(bridge: Bridge, base: str, epilogue: Callable[[str], str] | None) -> None:
+    settings = bridge.settings
+    served = {mount: f"{settings.public_base or base}{mount.prefix}/mcp" for mount in bridge.mounts.values()}
     if settings.log_format == "json":
-        for site, url in served.items():
-            log.info("listening", host=settings.host, url=url, upstream=site.upstream.shown)
+        for mount, url in served.items():
+            log.info("listening", host=settings.host, url=url, upstream=mount.upstream.shown)
         return
-    entries = {site.upstream.name or "bridge": _entry(url, site.settings) for site, url in served.items()}
-    lines = [f"Listening on {url}\n    upstream {site.upstream.shown}" for site, url in served.items()]
+    entries = {mount.upstream.name or "bridge": _entry(url, mount.settings) for mount, url in served.items()}
+    lines = [f"Listening on {url}\n    upstream {mount.upstream.shown}" for mount, url in served.items()]
     lines += ["Client entry:", "    " + json.dumps({"mcpServers": entries})]
     print("\n".join(lines + ([epilogue(base)] if epilogue else [])), flush=True)
 

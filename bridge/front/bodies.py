@@ -3,13 +3,13 @@
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from bridge.driver import Driver
 from bridge.errors import Failure
-from bridge.limits import Budget
 
 
-async def read_body(request: web.Request, limit: int, budget: Budget) -> bytes | bytearray:
+async def read_body(request: web.Request, limit: int, driver: Driver) -> bytes | bytearray:
     """The body, charged to the budget: the caller releases it."""
-    content = request.content
+    content, budget = request.content, driver.core.budget
     if not content.is_eof() and (request.content_length or 0) > limit:
         raise _too_large(limit)
     body: bytes | bytearray = b""
@@ -22,12 +22,15 @@ async def read_body(request: web.Request, limit: int, budget: Budget) -> bytes |
                 body = chunk if whole else bytearray(chunk)
             else:
                 body += chunk
-            if not budget.charge(len(chunk), polite=True):
+            with driver:
+                fits = budget.charge(len(chunk), polite=True)
+            if not fits:
                 raise Failure("buffer_full", f"the bridge holds {budget.limit} bytes already (--max-buffered).")
             if len(body) > limit:
                 raise _too_large(limit)
     except BaseException as error:
-        budget.release(len(body))
+        with driver:
+            budget.release(len(body))
         if isinstance(error, web.RequestPayloadError | HttpProcessingError | ConnectionError):
             raise Failure("parse_error", "the body is cut short, or its Content-Encoding is corrupt") from None
         raise

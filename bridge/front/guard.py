@@ -1,18 +1,17 @@
 """Decides whether a request may come in, and who it is from."""
 
 import hmac
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NoReturn
 
 from aiohttp import web
 from multidict import CIMultiDictProxy, istr
 from yarl import URL
 
+from bridge.core.caller import AUTH_HEADERS, NO_CREDENTIALS, Caller, Credentials, Headers
+from bridge.cors import ALLOWED_ORIGIN
 from bridge.errors import Failure
-from bridge.front.cors import ALLOWED_ORIGIN
-from bridge.settings import is_loopback
-from bridge.upstream.credentials import AUTH_HEADERS, NO_CREDENTIALS, Caller, Credentials, Headers
-from bridge.upstream.server import Upstream
+from bridge.settings import Settings, is_loopback
 from bridge.wire import urls
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
@@ -21,8 +20,10 @@ _SESSION_PARAMETERS = ("sessionId",)
 
 
 class Guard:
-    def __init__(self, upstream: Upstream) -> None:
-        self._settings = settings = upstream.settings
+    """One for each upstream, and one for the routes of the process. It keeps nothing about a caller."""
+
+    def __init__(self, settings: Settings, operators_headers: Container[str]) -> None:
+        self._settings = settings
         self._origins = {_origin(origin) or origin for origin in settings.allow_origin}
         self._hosts = {_host(host) for host in (*settings.allow_host, settings.public_url, settings.advertise) if host}
         self._checks_host = is_loopback(settings.host) and "*" not in settings.allow_host
@@ -36,8 +37,8 @@ class Guard:
         if settings.token:
             names.pop("authorization", None)
         # The operator's values win, so a client's are not even looked at.
-        self._forwarded = [istr(name) for name in names.values() if forwards and name not in upstream.headers]
-        self._traced = [name for name in _TRACE_HEADERS if name not in upstream.headers and name not in names]
+        self._forwarded = [istr(name) for name in names.values() if forwards and name not in operators_headers]
+        self._traced = [name for name in _TRACE_HEADERS if name not in operators_headers and name not in names]
         self._forwards_query = settings.forward_query and forwards
 
     def check_place(self, request: web.Request) -> None:

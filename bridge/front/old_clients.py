@@ -1,106 +1,117 @@
 """The HTTP+SSE transport, for clients that have not moved yet. One stream is one session."""
 
 import asyncio
-from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
-from msgspec import structs
 
+from bridge.core.session import OLD_TRANSPORT, Session
 from bridge.errors import Failure
-from bridge.front import owners, writer
-from bridge.front.exchange import Exchange
-from bridge.sessions.session import Session, SessionCall
-from bridge.sessions.site import Site
-from bridge.sessions.streams import Event, Kind, Stream
-from bridge.upstream.credentials import Caller, Credentials
+from bridge.exchange import Exchange
+from bridge.front import writer
+from bridge.service.gate import Claim
 from bridge.wire import message as jsonrpc
 from bridge.wire import sse
 from bridge.wire.message import Message
 
-TRANSPORT = "sse"
 # Old clients send one POST at a time, so this is as long as one waits to learn that its token has expired.
-_VERDICT = 1.0
+_DENIAL_SECONDS = 1.0
 
 
-class _Call(SessionCall):
-    def __init__(self, message: Message, credentials: Credentials, session: Session, stream: Stream) -> None:
-        super().__init__(message, credentials, session, stream)
-        self.denial: asyncio.Future[Failure | None] = session.upstream.loop.create_future()
-
-    def accepted(self) -> None:
-        if not self.denial.done():
-            self.denial.set_result(None)
-
-    def deliver(self, outcome: Message | Failure) -> None:
-        if isinstance(outcome, Failure) and outcome.status in (401, 403) and not self.denial.done():
-            self.denial.set_result(outcome)
-        elif not (isinstance(outcome, Failure) and outcome.reason == "cancelled"):  # no POST waits for that here
-            super().deliver(outcome)
-        self.accepted()
-
-
-async def serve_stream(site: Site, exchange: Exchange) -> web.StreamResponse:
+def claim_stream(exchange: Exchange) -> Claim:
     if exchange.request.method != "GET":
-        text = f"this is the old transport's stream. Streamable HTTP is at {site.prefix}/mcp."
+        text = f"this is the old transport's stream. Streamable HTTP is at {exchange.mount.prefix}/mcp."
         raise Failure("http_method_not_allowed", text, allow="GET")
-    site.check_open()
-    session = site.registry.create(exchange.caller, TRANSPORT)
-    try:
-        await site.store.register(session)
-        endpoint = f"{site.settings.public_base or ''}{site.prefix}/messages/?session_id={session.id}"
-        opening = sse.head(b"", b"endpoint") + endpoint.encode() + b"\n\n"
-        return await writer.events(exchange.request, session.listen(None), opening=opening)
-    finally:
-        site.registry.end(session, "its stream was closed")
+    return Claim(_serve_stream, transport=OLD_TRANSPORT)
 
 
-async def serve_message(site: Site, exchange: Exchange) -> web.StreamResponse:
+def claim_message(exchange: Exchange) -> Claim:
     if exchange.request.method != "POST":
         raise Failure("http_method_not_allowed", "this endpoint takes POST")
     session_id = exchange.request.query.get("session_id")
     if not session_id:
-        raise Failure("session_required", f"the URL has no session_id. Open {site.prefix}/sse first.")
-    session = await owners.find(site, exchange, session_id, TRANSPORT)
-    if not isinstance(session, Session):
-        return session
-    # The query that counts is that of the stream's URL.
-    caller = structs.replace(exchange.caller, credentials=replace(exchange.caller.credentials, query=session.query))
-    stream = session.outbox.standalone()
+        raise Failure("session_required", f"the URL has no session_id. Open {exchange.mount.prefix}/sse first.")
+    return Claim(_serve_messages, _excuse, session_id, OLD_TRANSPORT)
+
+
+async def _serve_stream(exchange: Exchange) -> web.StreamResponse:
+    mount, driver = exchange.mount, exchange.driver
+    with driver:
+        session = mount.registry.create(exchange.caller, OLD_TRANSPORT)
+    try:
+        await driver.wait(partial(mount.registry.publish, session))
+        endpoint = f"{mount.settings.public_base or ''}{mount.prefix}/messages/?session_id={session.id}"
+        with driver:
+            stream = session.listen(None, exchange)
+        return await writer.events(exchange, stream, opening=sse.head(b"", b"endpoint") + endpoint.encode() + b"\n\n")
+    finally:
+        with driver:
+            mount.registry.end(session, "its stream was closed")
+
+
+async def _serve_messages(exchange: Exchange) -> web.StreamResponse:
+    assert exchange.session is not None
     for message in exchange.messages:
         try:
-            await session.admit(caller, [message])
-            await _take(site, session, message, caller, stream)
+            await _take(exchange, exchange.session, message)
         except Failure as failure:
             if failure.status in (401, 403):
                 raise
-            site.note(failure)
-            if message.is_request:
-                stream.respond(message.id, failure)
-    return web.Response(status=202, text="Accepted")
+            exchange.mount.upstream.note_refusal(failure)
+            _fail(exchange, exchange.session, [message] if message.is_request else [], failure)
+    return _accepted()
 
 
-async def _take(site: Site, session: Session, message: Message, caller: Caller, stream: Stream) -> None:
+async def _take(exchange: Exchange, session: Session, message: Message) -> None:
+    driver, caller = exchange.driver, exchange.caller
     if not message.is_request:
         if session.revision:
-            await session.tell(message, caller.credentials)
-        return
-    site.check_open()
-    if message.method == "initialize":
-        if session.revision or session.opening or session.outbox.closed:
-            raise Failure("invalid_request", "this session is past its `initialize`")
-        stream.push(Event(Kind.RESPONSE, await session.initialize(message, caller), message.id))
+            await driver.wait(partial(session.tell, message, caller.credentials))
+    elif message.method == "initialize" or (message.method == "ping" and not session.revision):
+        body = jsonrpc.result(message.id, {})
+        if message.method == "initialize":
+            body = await driver.wait(partial(session.initialize, message, caller))
+        with driver:
+            session.outbox.standalone().respond_with(message.id, body)
     elif session.revision:
-        call = _Call(message, caller.credentials, session, stream)
-        session.start(call)
-        try:
-            if caller.credentials:
-                await asyncio.wait([call.denial], timeout=_VERDICT)
-        finally:
-            call.accepted()
-            call.outlive_request()
-        if denial := call.denial.result():
-            raise denial
-    elif message.method == "ping":
-        stream.push(Event(Kind.RESPONSE, jsonrpc.result(message.id, {}), message.id))
+        await _call(exchange, session, message)
     else:
         raise Failure("method_not_found", "send `initialize` first")
+
+
+async def _call(exchange: Exchange, session: Session, request: Message) -> None:
+    """Raises a denial of the client's credentials that comes in time, since clients act only on its HTTP status."""
+    credentials = exchange.caller.credentials
+    denial: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
+
+    def judged(failure: Failure | None) -> bool:
+        if in_time := not denial.done():
+            denial.set_result(failure)
+        return in_time
+
+    with exchange.driver:
+        session.call(request, credentials, session.outbox.standalone(), judged).outlive_request()
+    try:
+        if credentials:
+            await asyncio.wait([denial], timeout=_DENIAL_SECONDS)
+    finally:
+        judged(None)
+    if failure := denial.result():
+        raise failure
+
+
+def _excuse(exchange: Exchange, failure: Failure) -> web.Response:
+    if exchange.session is None:
+        return writer.failed(failure)
+    _fail(exchange, exchange.session, exchange.requests, failure)
+    return _accepted()
+
+
+def _fail(exchange: Exchange, session: Session, requests: list[Message], failure: Failure) -> None:
+    with exchange.driver:
+        for request in requests:
+            session.outbox.standalone().respond(request.id, failure)
+
+
+def _accepted() -> web.Response:
+    return web.Response(status=202, text="Accepted")

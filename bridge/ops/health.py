@@ -5,27 +5,27 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from bridge.sessions.site import Site
-from bridge.upstream.credentials import Caller
+from bridge.core.caller import Caller
+from bridge.service.bridge import Bridge
 from bridge.upstream.discovery import reachable
 
 
-async def health(sites: list[Site], _: web.Request, __: Caller) -> web.Response:
+async def health(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
     return web.json_response(
         {
             "status": "ok",
             "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
-            "activeClients": sum(len(site.registry.sessions) for site in sites),
+            "activeClients": sum(len(mount.registry.sessions) for mount in bridge.mounts.values()),
             "transport": "streamable-http",
-            **({"replica": sites[0].store.id} if sites[0].store.shared else {}),
+            **({"replica": bridge.store.id} if bridge.store.shared else {}),
         }
     )
 
 
-async def ready(sites: list[Site], _: web.Request, __: Caller) -> web.Response:
-    if sites[0].draining:
+async def ready(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
+    if bridge.core.draining:
         status = "draining"
-    elif any(await asyncio.gather(*(reachable(site.upstream) for site in sites))):
+    elif any(await asyncio.gather(*map(reachable, bridge.executor.clients.values()))):
         status = "ready"
     else:
         status = "no upstream is reachable"

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from bridge.sessions.site import Site
-from bridge.upstream.credentials import Caller
-from bridge.upstream.tally import BUCKETS
+from bridge.core.caller import Caller
+from bridge.core.tally import BUCKETS
+from bridge.service.bridge import Bridge
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
 
 class _Collector:
-    def __init__(self, sites: list[Site]) -> None:
-        self._sites = sites
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
 
     def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily as Count
@@ -32,26 +32,26 @@ class _Collector:
         connections = Gauge("mcpbridge_connections", "Streams open to the upstream.", labels=["upstream"])
         reconnects = Count("mcpbridge_reconnects", "Connections that replaced another.", labels=["upstream"])
         drops = Count("mcpbridge_drops", "Messages dropped at a limit.", labels=["upstream", "kind"])
-        for site in self._sites:
-            name, tally = site.upstream.label, site.upstream.tally
+        for mount in self._bridge.mounts.values():
+            name, tally = mount.upstream.label, mount.upstream.tally
             for key, latencies in tally.calls.items():
                 calls.add_metric([name, *key], sum(latencies.counts))
                 buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(latencies.counts), strict=True)
                 latency.add_metric([name, *key], list(buckets), latencies.seconds)
             transports = Counter({"streamable-http": 0, "sse": 0})
-            transports.update(session.transport for session in site.registry.sessions.values())
+            transports.update(session.transport for session in mount.registry.sessions.values())
             for family, counts in ((refusals, tally.refusals), (drops, tally.drops), (sessions, transports)):
                 for label, count in counts.items():
                     family.add_metric([name, label], count)
-            connections.add_metric([name], site.upstream.connected)
+            connections.add_metric([name], mount.upstream.connected)
             reconnects.add_metric([name], tally.reconnects)
         yield from (calls, latency, refusals, sessions, connections, reconnects, drops)
-        yield Gauge("mcpbridge_buffered_bytes", "Bytes held, of --max-buffered.", self._sites[0].upstream.budget.used)
+        yield Gauge("mcpbridge_buffered_bytes", "Bytes held, of --max-buffered.", self._bridge.core.budget.used)
 
 
-async def metrics(sites: list[Site], _: web.Request, __: Caller) -> web.Response:
+async def metrics(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
     # Imported at the first scrape, so that a bridge nobody scrapes starts sooner and smaller.
     import prometheus_client as prometheus
 
-    body = prometheus.generate_latest(_Collector(sites)) + prometheus.generate_latest(prometheus.PROCESS_COLLECTOR)
+    body = prometheus.generate_latest(_Collector(bridge)) + prometheus.generate_latest(prometheus.PROCESS_COLLECTOR)
     return web.Response(body=body, headers={"Content-Type": prometheus.CONTENT_TYPE_PLAIN_0_0_4})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from bridge.upstream.credentials import Caller
+from bridge.core.caller import Caller
 
 
 @cache

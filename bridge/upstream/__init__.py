@@ -1,1 +1,1 @@
-"""The only code that talks to an old server."""
+"""The aiohttp client: carries out the core's orders towards an old server, and reports what happened."""

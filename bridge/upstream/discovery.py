@@ -8,8 +8,8 @@ import aiohttp
 from msgspec import Raw
 from yarl import URL
 
-from bridge.upstream.handshake import OWN_HELLO
-from bridge.upstream.server import TRANSPORT_ERRORS, Upstream, read_up_to
+from bridge.core.handshake import OWN_PARAMS
+from bridge.upstream.client import TRANSPORT_ERRORS, UpstreamClient, read_up_to
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, urls
 
@@ -20,13 +20,13 @@ _MAX_DOCUMENT = 1 << 18
 _REACH_TIMEOUT = 0.8  # Kubernetes gives a probe one second
 
 
-async def reachable(upstream: Upstream) -> bool:
-    if upstream.connected:
+async def reachable(client: UpstreamClient) -> bool:
+    if client.upstream.connected:
         return True
-    target = upstream.proxy or upstream.url
+    target = client.proxy or client.upstream.url
     try:
         async with asyncio.timeout(_REACH_TIMEOUT):
-            transport, _ = await upstream.loop.create_connection(
+            transport, _ = await asyncio.get_running_loop().create_connection(
                 asyncio.Protocol, target.raw_host or "", target.port or 80
             )
     except OSError:
@@ -35,38 +35,40 @@ async def reachable(upstream: Upstream) -> bool:
     return True
 
 
-async def protected_resource(upstream: Upstream) -> Document | None:
-    named = METADATA_PARAMETER.search(upstream.challenge)
+async def protected_resource(client: UpstreamClient) -> Document | None:
+    named = METADATA_PARAMETER.search(client.challenge)
     well_known = "/.well-known/oauth-protected-resource"
     places = [named[1] or named[2]] if named else []
-    document = await _first(upstream, "authorization_servers", *places, well_known + upstream.url.raw_path, well_known)
+    document = await _first(
+        client, "authorization_servers", *places, well_known + client.upstream.url.raw_path, well_known
+    )
     if document:
         return {key: content for key, content in document.items() if key != "signed_metadata"}
-    server = await authorization_server(upstream)
+    server = await authorization_server(client)
     if server is None:
         return None
     scopes = {key: server[key] for key in ("scopes_supported",) if key in server}
     return {"authorization_servers": [server["issuer"]], "bearer_methods_supported": ["header"], **scopes}
 
 
-async def authorization_server(upstream: Upstream) -> Document | None:
+async def authorization_server(client: UpstreamClient) -> Document | None:
     return await _first(
-        upstream, "issuer", "/.well-known/oauth-authorization-server", "/.well-known/openid-configuration"
+        client, "issuer", "/.well-known/oauth-authorization-server", "/.well-known/openid-configuration"
     )
 
 
-async def _first(upstream: Upstream, required_key: str, *places: str) -> Document | None:
+async def _first(client: UpstreamClient, required_key: str, *places: str) -> Document | None:
     """Every place is taken to be on the configured origin."""
-    headers = {**upstream.headers, "Accept": "application/json"}
-    timeout = aiohttp.ClientTimeout(total=upstream.settings.connect_timeout)
+    headers = {**client.headers, "Accept": "application/json"}
+    timeout = aiohttp.ClientTimeout(total=client.upstream.settings.connect_timeout)
     for place in places:
         try:
-            url = urls.resolve(upstream.url, place)
-            async with upstream.http.get(url, headers=headers, allow_redirects=False, timeout=timeout) as response:
+            url = urls.resolve(client.upstream.url, place)
+            async with client.http.get(url, headers=headers, allow_redirects=False, timeout=timeout) as response:
                 usable = response.status == 200 and response.content_type != "text/event-stream"
                 document = rawjson.value(await read_up_to(response, _MAX_DOCUMENT)) if usable else None
         except TRANSPORT_ERRORS as error:
-            raise upstream.translate(error) from None
+            raise client.translate(error) from None
         except ValueError:
             continue
         if isinstance(document, dict) and required_key in document:
@@ -74,14 +76,14 @@ async def _first(upstream: Upstream, required_key: str, *places: str) -> Documen
     return None
 
 
-async def speaks_streamable_http(upstream: Upstream, url: URL) -> bool:
+async def speaks_streamable_http(client: UpstreamClient, url: URL) -> bool:
     """Whether a POST of `initialize` gets JSON-RPC back. A session that this opens is deleted."""
-    headers = {**upstream.headers, "Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
-    body = jsonrpc.notification("initialize", Raw(OWN_HELLO), id=1)
+    headers = {**client.headers, "Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    body = jsonrpc.notification("initialize", Raw(OWN_PARAMS), id=1)
     try:
-        async with asyncio.timeout(upstream.settings.connect_timeout):
+        async with asyncio.timeout(client.upstream.settings.connect_timeout):
             for _ in range(2):
-                async with upstream.http.post(url, data=body, headers=headers, allow_redirects=False) as response:
+                async with client.http.post(url, data=body, headers=headers, allow_redirects=False) as response:
                     start = await response.content.readany()
                 if target := response.status in (307, 308) and urls.redirected(
                     url, response.headers.get("Location", "")
@@ -91,7 +93,7 @@ async def speaks_streamable_http(upstream: Upstream, url: URL) -> bool:
                     break
             if session_id := response.headers.get("Mcp-Session-Id"):
                 headers["Mcp-Session-Id"] = session_id
-                (await upstream.http.delete(url, headers=headers, allow_redirects=False)).release()
+                (await client.http.delete(url, headers=headers, allow_redirects=False)).release()
     except TRANSPORT_ERRORS:
         return False
     streams = response.status == 200 and response.content_type == "text/event-stream" and b"endpoint" not in start

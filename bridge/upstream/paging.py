@@ -1,19 +1,25 @@
 """All pages of a list, for the operator."""
 
-from collections.abc import Awaitable, Callable
+from functools import partial
 
-from bridge.upstream.server import Upstream
+from bridge.core.caller import Credentials
+from bridge.core.conversation import Conversation
+from bridge.driver import Driver
 from bridge.wire import rawjson
 from bridge.wire.message import Message
 
 MAX_PAGES = 1000
 
 
-async def list_all(upstream: Upstream, request: Callable[[str, object], Awaitable[Message]], kind: str) -> bytes:
+async def list_all(driver: Driver, conversation: Conversation, credentials: Credentials, kind: str) -> bytes:
     """A JSON array of every tool, prompt or resource."""
+    upstream = conversation.upstream
     pages, size, params = list[bytes](), 0, rawjson.Members()
     while len(pages) < MAX_PAGES and size <= upstream.settings.max_message:
-        page = rawjson.members_or_none((await request(f"{kind}/list", params)).fields.get("result"))
+        reply: Message = await driver.wait(
+            partial(conversation.request, Message.of(f"{kind}/list", params), credentials)
+        )
+        page = rawjson.members_or_none(reply.fields.get("result"))
         listed = bytes(page.get(kind, b""))
         if not listed.startswith(b"["):
             raise upstream.failure("upstream_refused", f"answered {kind}/list with no list.")

@@ -1,33 +1,30 @@
 """Turns what an upstream sends into messages, within the limits on size."""
 
 import asyncio
-from typing import Protocol
+from collections.abc import Callable
 
 import aiohttp
 
+from bridge.core.connection import Connection
+from bridge.driver import Driver
 from bridge.errors import Failure
 from bridge.logs import payloads
-from bridge.upstream.server import TRANSPORT_ERRORS, Upstream
+from bridge.upstream.client import TRANSPORT_ERRORS
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, sse
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
 
 
-class Listener(Protocol):
-    def named_endpoint(self, data: bytes) -> None: ...
-
-    def route(self, message: Message) -> None: ...
-
-    def unusable(self, skimmed: Skimmer, failure: Failure) -> None:
-        """A message that cannot be passed on."""
-
-
 class Reader:
-    def __init__(self, upstream: Upstream, listener: Listener) -> None:
-        self._upstream = upstream
-        self._listener = listener
-        self._parser = sse.Parser(upstream.settings.max_message)
+    """Reports to one connection. The part of an event that has come so far counts against --max-buffered."""
+
+    def __init__(self, driver: Driver, connection: Connection, named_endpoint: Callable[[bytes], None]) -> None:
+        self._driver = driver
+        self._connection = connection
+        self._upstream = connection.upstream
+        self._named_endpoint = named_endpoint
+        self._parser = sse.Parser(self._upstream.settings.max_message)
         self._charged = 0
         self._has_endpoint = False
 
@@ -45,7 +42,8 @@ class Reader:
         except sse.EndlessEventError:
             return "sent an event that does not end, far past --max-message."
         finally:
-            self._upstream.budget.release(self._charged)
+            with self._driver:
+                self._upstream.core.budget.release(self._charged)
             self._parser = sse.Parser(0)  # the connection may wait a while for the collector
         return "ended the stream."
 
@@ -56,31 +54,33 @@ class Reader:
         if b"{" not in body:
             return
         events = [] if body.startswith((b"{", b"[")) else sse.Parser(len(body)).feed(body + b"\n\n")
-        for data in [event.data for event in events if isinstance(event, sse.Event)] or [body]:
-            for message in self._decode(data):
-                if not message.method and ("result" in message.fields or message.error):
-                    self._listener.route(message)
+        with self._driver:
+            for data in [event.data for event in events if isinstance(event, sse.Event)] or [body]:
+                for message in self._decode(data):
+                    if not message.method and ("result" in message.fields or message.error):
+                        self._connection.received(message)
 
     def _feed(self, chunk: bytes) -> bool:
-        parser, budget = self._parser, self._upstream.budget
+        parser, budget = self._parser, self._upstream.core.budget
         events = parser.feed(chunk)
-        if self._charged or not parser.between_events:
-            grown, self._charged = parser.held - self._charged, parser.held
-            if not budget.charge(grown) and parser.held:
-                events += parser.skip()
-                budget.release(self._charged)
-                self._charged = 0
-        for event in events:
-            if isinstance(event, Skimmer):
-                self._listener.unusable(event, self._too_large())
-            elif event.name == b"message" and self._has_endpoint:
-                for message in self._decode(event.data):
-                    self._listener.route(message)
-            elif event.name == b"endpoint" or (
-                event.name == b"message" and event.data.startswith((b"/", b"?", b"http"))
-            ):
-                self._has_endpoint = True
-                self._listener.named_endpoint(bytes(event.data))
+        with self._driver:
+            if self._charged or not parser.between_events:
+                grown, self._charged = parser.held - self._charged, parser.held
+                if not budget.charge(grown) and parser.held:
+                    events += parser.skip()
+                    budget.release(self._charged)
+                    self._charged = 0
+            for event in events:
+                if isinstance(event, Skimmer):
+                    self._connection.received_unusable(event.id, event.is_request, self._too_large())
+                elif event.name == b"message" and self._has_endpoint:
+                    for message in self._decode(event.data):
+                        self._connection.received(message)
+                elif event.name == b"endpoint" or (
+                    event.name == b"message" and event.data.startswith((b"/", b"?", b"http"))
+                ):
+                    self._has_endpoint = True
+                    self._named_endpoint(bytes(event.data))
         return bool(chunk)
 
     def _decode(self, data: bytes | bytearray) -> list[Message]:
@@ -94,7 +94,7 @@ class Reader:
             skimmer = Skimmer()
             skimmer.feed(data)
             skimmer.finish()
-            self._listener.unusable(skimmer, self.malformed())
+            self._connection.received_unusable(skimmer.id, skimmer.is_request, self._upstream.malformed())
             return []
 
     def _too_large(self) -> Failure:
@@ -104,6 +104,3 @@ class Reader:
             f"sent a message larger than --max-message ({settings.max_message} bytes), "
             f"or than what is left of --max-buffered ({settings.max_buffered} bytes).",
         )
-
-    def malformed(self) -> Failure:
-        return self._upstream.failure("reply_malformed", "sent a message that is not valid JSON-RPC.")

@@ -66,6 +66,14 @@ class Message:
         return self.encode(params={**self.params, **replaced})
 
 
+# How a request ends: with the server's response, or with the bridge's reason why there is none.
+Outcome = Message | Failure
+
+
+def client_name(client_info: Raw | None) -> str:
+    return rawjson.text(rawjson.members_or_none(client_info).get("name"))[:100]
+
+
 def is_batch(body: bytes | bytearray) -> bool:
     return not body.startswith(b"{") and body[:4096].lstrip()[:1] == b"["
 
@@ -150,5 +158,5 @@ def error(request_id: bytes | None, failure: Failure) -> bytes:
     return encode({"jsonrpc": _VERSION, "id": Raw(request_id or b"null"), "error": failure.as_error()})
 
 
-def response(request_id: bytes, outcome: Message | Failure) -> Encoded:
+def response(request_id: bytes, outcome: Outcome) -> Encoded:
     return error(request_id, outcome) if isinstance(outcome, Failure) else outcome.readdressed(Raw(request_id))

@@ -35,6 +35,7 @@ REMOVED = (
     | {method for method in INTRODUCED_IN if "tasks/" in method}
     | {"initialize", "ping", "notifications/elicitation/complete"}
 )
+NEEDS_SESSION = REMOVED - {"ping", "logging/setLevel"}
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 

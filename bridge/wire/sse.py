@@ -154,3 +154,8 @@ def head(event_id: bytes, name: bytes = b"message") -> bytes:
 
 def priming(event_id: bytes) -> bytes:
     return b"id: %b\ndata: \n\n" % event_id
+
+
+def framed(message: bytes) -> bytes:
+    """A whole event without an id."""
+    return head(b"") + one_line(message) + b"\n\n"

@@ -20,15 +20,16 @@ _OWN_META = frozenset({VERSION, CLIENT_INFO, CAPABILITIES, LOG_LEVEL})
 _OWN_PARAMS = frozenset({"_meta", "inputResponses", "requestState"})
 
 _CACHEABLE = revisions.LISTS | {"resources/read", "server/discover"}
-_NEEDS = {"sampling/createMessage": "sampling", "elicitation/create": "elicitation", "roots/list": "roots"}
+# What a server may ask a client, and the capability that the client must have declared.
+QUESTIONS = {"sampling/createMessage": "sampling", "elicitation/create": "elicitation", "roots/list": "roots"}
 _NO_INFO = b'{"name":"unknown","version":"0"}'
-_MAX_PROFILE = 1 << 18
+_MAX_PROFILE = (1 << 18) - 100  # with its envelope, it must fit in a handshake
 
 
 class Profile(NamedTuple):
     """A client, as the handshake that the bridge makes for it."""
 
-    hello: bytes
+    initialize_params: bytes
     capabilities: dict[str, Any]
     can_be_asked: bool
 
@@ -40,8 +41,8 @@ def selects(header: str | None, messages: list[Message]) -> bool:
     return VERSION in meta or CAPABILITIES in meta
 
 
-def validate(headers: Mapping[str, str], message: Message, supported: tuple[str, ...]) -> tuple[Profile, str]:
-    """Checks headers, then version, then `_meta`. Returns the client and the log level that it asks for."""
+def validate(headers: Mapping[str, str], message: Message, supported: tuple[str, ...]) -> Profile:
+    """Checks headers, then version, then `_meta`."""
     meta = message.meta
     header, version = headers.get("MCP-Protocol-Version"), rawjson.text(meta.get(VERSION))
     if not header or (version and header != version):
@@ -60,21 +61,24 @@ def validate(headers: Mapping[str, str], message: Message, supported: tuple[str,
         raise Failure("invalid_params", f"params._meta needs {VERSION} and {CAPABILITIES}")
     if message.method in revisions.REMOVED:
         raise Failure("method_not_found", f"revision {revisions.STATELESS} has no {message.method} here")
-    level = rawjson.text(meta[LOG_LEVEL]) if LOG_LEVEL in meta else ""
-    if LOG_LEVEL in meta and level not in revisions.LOG_LEVELS:
+    if LOG_LEVEL in meta and log_level(message) not in revisions.LOG_LEVELS:
         raise Failure("invalid_params", f"{LOG_LEVEL} must be one of {', '.join(revisions.LOG_LEVELS)}")
     info = bytes(meta[CLIENT_INFO]) if rawjson.is_object(meta.get(CLIENT_INFO)) else _NO_INFO
     if len(info) + len(meta[CAPABILITIES]) > _MAX_PROFILE:
         raise Failure("request_too_large", f"the client's info and capabilities exceed {_MAX_PROFILE} bytes")
-    return _profile(info, bytes(meta[CAPABILITIES])), level
+    return _profile(info, bytes(meta[CAPABILITIES]))
+
+
+def log_level(message: Message) -> str:
+    return rawjson.text(message.meta[LOG_LEVEL]) if LOG_LEVEL in message.meta else ""
 
 
 @lru_cache(maxsize=32)
 def _profile(info: bytes, capabilities: bytes) -> Profile:
     declared = rawjson.value(capabilities) or {}
-    hello = {"protocolVersion": revisions.NEWEST_HANDSHAKE, "capabilities": Raw(capabilities), "clientInfo": Raw(info)}
+    params = {"protocolVersion": revisions.NEWEST_HANDSHAKE, "capabilities": Raw(capabilities), "clientInfo": Raw(info)}
     return Profile(
-        rawjson.encode(hello), declared, any(isinstance(declared.get(name), dict) for name in _NEEDS.values())
+        rawjson.encode(params), declared, any(isinstance(declared.get(name), dict) for name in QUESTIONS.values())
     )
 
 
@@ -133,8 +137,8 @@ def error(request: Message, upstream_error: Raw) -> tuple[object, Failure | None
 
 
 def missing_capability(question: Message, declared: dict[str, Any]) -> dict[str, Any] | None:
-    """What the client would have to declare to be asked this. Raises KeyError if no client can be."""
-    name, feature = _NEEDS[question.method], None
+    """What the client would have to declare to be asked this."""
+    name, feature = QUESTIONS[question.method], None
     if name == "elicitation":
         feature = "url" if rawjson.text(question.params.get("mode")) == "url" else "form"
     elif name == "sampling" and "tools" in question.params:

@@ -132,13 +132,6 @@ async def test_messages_are_held_for_the_next_stream_that_may_carry_them(old, cl
     assert (await (await client.listen()).next())["params"] == {"uri": "a:b"}
 
 
-async def test_a_request_that_no_stream_takes_is_refused(old, client, monkeypatch):
-    monkeypatch.setattr("bridge.sessions.session.HELD_REQUEST_TIME", 0.05)
-    await old.peer.send(id=9, method="roots/list")
-    _, answer = await old.next()
-    assert (answer["id"], reason(answer)) == (9, "client_unavailable")
-
-
 async def test_the_server_cancels_its_request_where_it_went(old, client):
     listener = await client.listen()
     await old.peer.send(id="q", method="roots/list")
@@ -193,7 +186,7 @@ async def test_a_client_that_leaves_during_the_handshake_leaves_nothing(old, emb
     await until(lambda: old.peers)
     pending.cancel()
     await old.peer.closed.wait()
-    assert not bridge.site.registry.sessions
+    assert not bridge.mount.registry.sessions
 
 
 @pytest.mark.parametrize(

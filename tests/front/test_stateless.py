@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.support.client import ASKABLE, META, hello, notification, reason, request, tool, until
+from tests.support.client import ASKABLE, META, hello, notification, reason, request, tool
 
 SERVER = {META + "serverInfo": {"name": "scripted", "version": "1"}}
 
@@ -146,24 +146,6 @@ async def test_listen_is_filtered_tagged_coalesced_and_ends_with_a_result(old, e
     assert await reply.next() == notification("notifications/tools/list_changed", _meta=tag)
     await bridge.runner.shutdown()
     assert await reply.all() == [{"jsonrpc": "2.0", "id": "L", "result": {"resultType": "complete", "_meta": tag}}]
-
-
-async def test_subscriptions_are_counted_and_survive_a_reconnect(old, embed, monkeypatch):
-    monkeypatch.setattr("bridge.upstream.lane._PRUNE_DELAY", 0)
-    client = (await embed()).modern()
-    leaving = await client.post(listen(resourceSubscriptions=["a:both", "a:one"]))
-    staying = await client.post(listen(toolsListChanged=True, resourceSubscriptions=["a:both"]))
-    await staying.next()
-    leaving.cut()
-    await until(lambda: "resources/unsubscribe" in old.peer.methods)
-    assert [(sent["method"][10:], sent["params"]["uri"]) for sent in old.peer.received[2:]] == [
-        ("subscribe", "a:both"),
-        ("subscribe", "a:one"),
-        ("unsubscribe", "a:one"),
-    ]
-    old.peer.cut()
-    assert (await staying.next())["method"] == "notifications/tools/list_changed"
-    assert [sent["params"] for sent in old.peers[1].received[2:]] == [{"uri": "a:both"}]
 
 
 async def test_sessions_never(old, embed):

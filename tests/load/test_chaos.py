@@ -151,7 +151,7 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
         return {
             "tasks": len(asyncio.all_tasks()),
             "files": psutil.Process().num_fds(),
-            "bytes": bridge.upstream.budget.used,
+            "bytes": bridge.core.budget.used,
         }
 
     async def every(calls, harm):
@@ -176,8 +176,9 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
         )
         for client in sessions:
             await persist(client.send, "DELETE")
-    for call in list(bridge.site.parking.calls.values()):  # as --input-timeout would, in ten minutes
-        call.abandon(Failure("input_timeout", ""))
+    with bridge.bridge.driver:
+        for parked in list(bridge.mount.parking.values()):  # as --input-timeout would, in ten minutes
+            parked.abandon(Failure("input_timeout", ""))
 
     runs = Counter((tmp_path / "runs").read_text().split())
     run.counts["run twice"] = runs.total() - len(runs)
@@ -189,6 +190,6 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
     with suppress(TimeoutError):
         await until(lambda: resources() == at_first)
     assert resources() == at_first
-    assert (bridge.site.pool.groups, bridge.site.registry.sessions) == ({}, {})
+    assert (bridge.mount.pool.groups, bridge.mount.registry.sessions) == ({}, {})
     for cutter in (before, behind):
         cutter.server.close()

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from bridge.front.owners import PATIENCE
+from bridge.cluster.owners import PATIENCE
 from tests.support.client import Client, Modern, reason, request, tool, until
 from tests.support.processes import COMMAND
 

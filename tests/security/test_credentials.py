@@ -237,6 +237,7 @@ async def test_preflight_comes_before_auth_and_after_the_origin_check(old, embed
         (["--upstream-header", "X-Key: a"], False),
     ],
 )
+@pytest.mark.command
 async def test_lending_the_operators_credentials_to_the_network_gets_a_warning(old, tmp_path, flags, warns):
     # The missing certificate stops the start after the warning, and before anything is bound.
     command = [COMMAND, old.url, *flags, "--tls-cert", tmp_path / "missing.pem"]

@@ -3,7 +3,6 @@ import json
 
 import pytest
 
-from bridge.limits import Roster
 from tests.support.client import hello, reason, request, tool, until
 
 
@@ -73,45 +72,9 @@ async def test_old_notifications_give_way_before_an_undelivered_response(old, em
         await peer.send(method="x/note", params={"number": number, "text": "y" * 50_000})
     await client.result("count")
     assert bridge.upstream.tally.drops["notification"] > 0
-    assert bridge.upstream.budget.used <= 3_000_000
+    assert bridge.core.budget.used <= 3_000_000
     assert len((await (await client.listen(reply.last_id)).next())["result"]["text"]) == 1_000_000
     assert (await (await client.listen()).next())["params"]["number"] > 0
-
-
-async def test_an_idle_session_loses_its_connection_and_later_expires(old, embed):
-    bridge = await embed(idle_timeout=0.2, session_ttl=2)
-    client = await bridge.session()
-    await old.peer.closed.wait()
-    warning, response = await (await client.post(tool("count"))).all()
-    assert "state" in warning["params"]["data"]
-    assert response["result"] == {"count": 1}
-    await old.peers[1].closed.wait()
-    assert bridge.site.registry.sessions
-    await until(lambda: not bridge.site.registry.sessions)
-    assert (await client.post(tool("count"))).status == 404
-
-
-async def test_idle_time_counts_from_the_end_of_a_get_stream(embed):
-    bridge = await embed()
-    listener = await (await bridge.session()).listen()
-    (session,) = bridge.site.registry.sessions.values()
-    session.last_used = 0
-    listener.cut()
-    await until(lambda: not session.listening)
-    assert session.last_used >= session.created_at
-
-
-async def test_an_evicted_connection_stays_closed_until_its_next_request(old, embed):
-    bridge = await embed(max_connections=2)
-    used, unused = await bridge.session(), await bridge.session()
-    await used.result("count")
-    await unused.listen()
-    await (await bridge.session()).result("count")
-    await old.peers[1].closed.wait()
-    await asyncio.sleep(0.5)  # longer than its first backoff
-    assert len(old.peers) == 3
-    assert await used.result("count") == {"count": 2}
-    assert await unused.result("count") == {"count": 1}
 
 
 @pytest.mark.parametrize("limit", ["max_connections", "max_sessions"])
@@ -127,28 +90,6 @@ async def test_with_nothing_to_spare_initialize_gets_503(old, embed, limit):
     await bridge.session()
 
 
-def test_whoever_holds_most_gives_way_least_recently_used_first():
-    class Member:
-        busy = False
-
-        def __init__(self, name):
-            self.name, self.holder = name, name[0]
-            assert roster.admit(self)
-            roster.touch(self)
-
-        def evict(self):
-            evicted.append(self.name)
-            roster.remove(self)
-
-    roster, evicted = Roster(5), []
-    _, b1, b2, _, _ = map(Member, ["a1", "b1", "b2", "b3", "b4"])
-    roster.touch(b1)
-    b2.busy = True
-    Member("c1")
-    Member("d1")
-    assert evicted == ["b3", "b4"]
-
-
 async def test_an_upload_never_costs_another_client_its_result_and_a_dropped_one_still_counts(old, embed):
     bridge = await embed(max_buffered=1_000_000, reply="sse")
     client = await bridge.session()
@@ -157,9 +98,9 @@ async def test_an_upload_never_costs_another_client_its_result_and_a_dropped_one
     await reply.event()
     reply.cut()
     await until(
-        lambda: not any(stream.reader for stream in bridge.site.registry.sessions[client.id].outbox.streams.values())
+        lambda: not any(stream.reader for stream in bridge.mount.registry.sessions[client.id].outbox.streams.values())
     )
-    assert bridge.upstream.budget.used > 300_000
+    assert bridge.core.budget.used > 300_000
     await peer.reply(call, {"text": "y" * 400_000})
     await until(lambda: bridge.upstream.tally.calls)
     assert reason(await bridge.client().ask(b"z" * 800_000)) == "buffer_full"

@@ -87,31 +87,6 @@ async def test_a_forged_foreign_or_replayed_handle_starts_nothing(old, embed):
     assert [method for peer in old.peers for method in peer.methods[2:]] == ["tools/call", None]
 
 
-async def test_an_abandoned_round_expires_and_frees_its_channel(old, embed):
-    bridge = await embed(input_timeout=0.3)
-    peer, _, asked = await park(old, bridge.modern(), tool("ask"))
-    await peer.closed.wait()
-    assert "notifications/cancelled" in peer.methods
-    assert (await bridge.modern().ask(retry(tool("ask"), asked, {"name": ACCEPT})))["error"]["code"] == -32602
-    assert [lane.users for lane in bridge.site.pool.lanes] == [0]
-    assert [method for peer in old.peers for method in peer.methods].count("tools/call") == 1
-
-
-async def test_at_the_limit_the_oldest_parked_call_gives_way_and_a_retry_skips_the_queue(old, embed, monkeypatch):
-    bridge = await embed(max_channels_per_caller=2)
-    client = bridge.modern()
-    oldest, _, _ = await park(old, client, tool("ask"))
-    _, _, asked = await park(old, client, tool("ask"))
-    monkeypatch.setattr("bridge.upstream.pool.PARKED_GRACE", 60)
-    queued = client.start(tool("count"))
-    await until(lambda: any(group.queue for group in bridge.site.pool.groups.values()))
-    client.start(retry(tool("ask"), asked, {"name": ACCEPT}))
-    assert (await old.next())[1]["result"] == ACCEPT
-    monkeypatch.setattr("bridge.upstream.pool.PARKED_GRACE", 0)
-    assert (await (await queued).next())["result"]["count"] == 1
-    assert "notifications/cancelled" in oldest.methods
-
-
 @pytest.mark.parametrize(
     ("declared", "method", "params", "required"),
     [

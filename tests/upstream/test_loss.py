@@ -6,7 +6,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from tests.support.client import notification, reason, request, tool, until
+from tests.support.client import notification, reason, request, tool
 
 
 async def test_a_tool_call_fails_at_once_and_a_read_is_sent_again(old, client):
@@ -62,20 +62,6 @@ async def test_a_listening_client_is_reconnected_with_its_settings_and_told(old,
     ]
 
 
-async def test_a_request_waits_for_a_restart_but_not_for_ever(old, embed):
-    bridge = await embed(connect_timeout=2)
-    client = await bridge.session()
-    await old.stop()
-    pending = client.start(tool("count"))
-    await until(lambda: bridge.upstream.down_since)
-    await old.start()
-    assert (await (await pending).all())[-1]["result"] == {"count": 1}
-    await old.stop()
-    reply = await client.post(tool("count"))
-    assert (reply.status, reason((await reply.all())[-1])) == (200, "upstream_unreachable")
-    assert (await client.post(notification("x/note"))).status == 202
-
-
 @pytest.mark.parametrize("status", [400, 401, 404, 410, 500, 503])
 async def test_a_dead_connection_is_replaced_whatever_it_answers(old, client, status):
     async def forget(request, peer, message):
@@ -90,54 +76,6 @@ async def test_a_dead_connection_is_replaced_whatever_it_answers(old, client, st
     await dead.closed.wait()
 
 
-async def test_a_dead_connection_that_still_accepts_is_found_after_a_timeout(old, embed):
-    async def swallow(request, peer, message):
-        return web.Response(status=202) if peer is dead else None
-
-    client = await (await embed(request_timeout=0.5, connect_timeout=0.5)).session()
-    dead, old.on_post = old.peer, swallow
-    assert reason(await client.ask(tool("count"))) == "upstream_timeout"
-    await dead.closed.wait()
-    assert await client.result("count") == {"count": 1}
-
-
-async def test_a_late_pong_ends_no_call(old, embed):
-    async def busy(request, peer, message):
-        return {"ping": web.Response(status=202), "x/odd": web.Response(status=400)}.get(message["method"])
-
-    client = await (await embed(connect_timeout=0.3)).session()
-    pending, old.on_post = client.start(tool("slow")), busy
-    peer, call = await old.next()
-    assert reason(await client.ask(request("x/odd"))) == "upstream_refused"  # after a wait for the pong
-    await peer.reply(call)
-    assert "result" in await (await pending).next()
-
-
-async def test_progress_and_open_questions_hold_off_the_timeout(old, embed):
-    client = await (await embed(request_timeout=1)).session()
-    pending = client.start(tool("slow", token=1))
-    peer, call = await old.next()
-    for _ in range(8):
-        await peer.progress(call)
-        await asyncio.sleep(0.2)
-    await peer.send(id="q", method="roots/list")
-    reply = await pending
-    question = [await reply.next() for _ in range(9)][-1]
-    await asyncio.sleep(1.3)
-    await client.answer(question, {"roots": []})
-    assert (await old.next())[1]["id"] == "q"
-    assert "--request-timeout" in (await reply.next())["error"]["message"]
-    assert (await old.next())[1]["params"]["requestId"] == call["id"]
-
-
-async def test_an_unanswered_question_is_refused_and_withdrawn(old, embed):
-    listener = await (await (await embed(input_timeout=0.2)).session()).listen()
-    await old.peer.send(id="q", method="roots/list")
-    question = await listener.next()
-    assert reason((await old.next())[1]) == "input_timeout"
-    assert (await listener.next())["params"]["requestId"] == question["id"]
-
-
 async def test_an_answer_that_is_refused_becomes_an_error(old, client):
     async def refuse_results(request, peer, message):
         return web.Response(status=413) if "result" in message else None
@@ -148,35 +86,27 @@ async def test_an_answer_that_is_refused_becomes_an_error(old, client):
     assert reason((await old.next())[1]) == "upstream_refused"
 
 
-async def test_the_http_client_neither_times_out_nor_misses_a_vanished_peer(embed):
+async def test_while_the_upstream_is_away_a_session_gets_errors_and_no_bad_status(old, embed):
+    client = await (await embed(connect_timeout=0.2)).session()
+    await old.stop()
+    reply = await client.post(tool("count"))
+    assert (reply.status, reason((await reply.all())[-1])) == (200, "upstream_unreachable")
+    assert (await client.post(notification("x/note"))).status == 202
+
+
+async def test_the_http_client_neither_times_out_nor_misses_a_vanished_peer(old, embed):
     bridge = await embed()
-    session = bridge.site.registry.sessions[(await bridge.session()).id]
-    sock = session.channel.link.connection._stream.connection.transport.get_extra_info("socket")
-    assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
-    assert (bridge.upstream.http.timeout.total, bridge.upstream.http.timeout.sock_read) == (None, None)
+    http = bridge.bridge.executor.clients[bridge.upstream].http
+    async with http.get(old.url) as stream:
+        sock = stream.connection.transport.get_extra_info("socket")
+        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    assert (http.timeout.total, http.timeout.sock_read) == (None, None)
 
 
 async def test_a_post_never_meets_the_servers_idle_close(old, client):
-    await asyncio.sleep(2.2)
+    await asyncio.sleep(2.2)  # the rule is aiohttp's, whose clock no test can move
     await client.result("count")
     assert old.posts[-1].protocol not in {post.protocol for post in old.posts[:-1]}
-
-
-async def test_when_a_proxy_gives_up_on_a_running_calls_post_the_stream_brings_the_result(old, client):
-    async def time_out(request, peer, message):
-        if message["method"] == "tools/call":
-            calls.append(message)
-            await peer.progress(message)
-            await reported.wait()
-            return web.Response(status=504)
-        return None
-
-    calls, reported, old.on_post = [], asyncio.Event(), time_out
-    reply = await client.post(tool("slow", token=1))
-    reported.set()
-    await asyncio.sleep(0.2)
-    await old.peer.reply(calls[0], {"late": True})
-    assert (await reply.all())[-1]["result"] == {"late": True}
 
 
 async def test_a_post_that_may_have_got_through_is_cancelled_and_its_channel_retired(old, embed):
@@ -187,26 +117,6 @@ async def test_a_post_that_may_have_got_through_is_cancelled_and_its_channel_ret
     assert "may or may not have run" in error["error"]["message"]
     await old.peer.closed.wait()
     assert "notifications/cancelled" in old.peer.methods
-
-
-@pytest.mark.parametrize("statuses", [[503, 429], [503, 503]])
-async def test_a_moment_of_overload_ends_no_other_call(old, client, statuses):
-    pending, left = client.start(tool("slow")), list(statuses)
-    peer, call = await old.next()
-    old.on_post = lambda *_: asyncio.sleep(0, web.Response(status=left.pop(0)) if left else None)
-    assert reason(await client.ask(tool("other"))) == "upstream_refused"
-    await peer.reply(call)
-    assert "result" in await (await pending).next()
-
-
-async def test_questions_that_are_refused_at_once_do_not_hold_off_the_timeout(old, embed):
-    pending = (await embed(request_timeout=0.3, sharing="all")).modern().start(tool("hung"))
-    peer, _ = await old.next()
-    async with asyncio.timeout(20):
-        while not pending.done():
-            await peer.send(id=1, method="roots/list")
-            await asyncio.sleep(0.05)
-    assert reason(await (await pending).next()) == "upstream_timeout"
 
 
 async def test_a_server_that_survived_one_cancel_is_spared_once_it_dies_of_others(old, client):

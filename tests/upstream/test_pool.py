@@ -52,7 +52,7 @@ async def test_calls_queue_at_the_limit_and_are_counted(old, embed):
     client.start(tool("slow"))
     peer, call = await old.next()
     queued = bridge.modern(name="another").start(tool("count"))
-    await until(lambda: any(group.queue for group in bridge.site.pool.groups.values()))
+    await until(lambda: any(group.queue for group in bridge.mount.pool.groups.values()))
     assert "--max-calls" in (await client.ask(tool("count")))["error"]["message"]
     await peer.reply(call)
     assert (await (await queued).next())["result"]["count"] == 1
@@ -63,15 +63,6 @@ async def test_a_queued_call_times_out_by_name(embed):
     bridge = await embed(max_channels_per_caller=1, request_timeout=0.2)
     await bridge.modern().post(request("subscriptions/listen", {"notifications": {}}))
     assert "--max-channels-per-caller" in (await bridge.modern(name="another").ask(tool("count")))["error"]["message"]
-
-
-async def test_idle_and_failed_channels_leave_nothing(old, embed):
-    bridge = await embed(idle_timeout=0.2, connect_timeout=0.5)
-    await bridge.modern(A).result("count")
-    await until(lambda: not bridge.site.pool.groups)
-    await old.stop()
-    reply = await bridge.modern(B).post(tool("count"))
-    assert (reply.status, bridge.site.pool.groups) == (502, {})
 
 
 @pytest.mark.parametrize("sharing", ["all", "single"])

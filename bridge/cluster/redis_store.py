@@ -1,0 +1,279 @@
+"""The store on Redis or Valkey: session records, and a lease for each replica."""
+
+import asyncio
+import random
+import secrets
+import socket
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+from redis import RedisError
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from yarl import URL
+
+from bridge.cluster.store import Peer, Store
+from bridge.core.record import RECORD_VERSION, Record
+from bridge.core.registry import Write
+from bridge.core.session import Session
+from bridge.errors import Failure, UsageError
+from bridge.logs import log
+from bridge.settings import Settings
+from bridge.tasks import Tasks
+from bridge.upstream import network
+
+LEASE = 4.0
+BEAT = 1.0
+TIMEOUT = 1.0  # for the store, and for a replica that is asked whether it lives
+_BATCH = 200
+_MAX_KNOWN_OWNERS = 100_000
+_STORE_ERRORS = (RedisError, OSError)
+
+
+class RedisStore(Store):
+    """One replica's view of the others. While Redis is away it keeps the last one, and its writes wait."""
+
+    shared = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.id, self.secret = secrets.token_hex(8), secrets.token_hex(32)
+        self._me = Peer(self.id, _own_address(settings), self.secret)
+        self._trust = network.trust(settings)
+        try:
+            pool = BlockingConnectionPool.from_url(
+                settings.store or "",
+                max_connections=16,
+                timeout=TIMEOUT,
+                socket_timeout=TIMEOUT,
+                socket_connect_timeout=TIMEOUT,
+                retry=Retry(NoBackoff(), 1),  # for a pooled connection that a restart has closed
+            )
+            pool.connection_class(**pool.connection_kwargs)  # only to try the URL's options
+        except (TypeError, ValueError):
+            raise UsageError("--store must be a URL such as redis://localhost:6379/0") from None
+        self._redis = Redis.from_pool(pool)
+        self._script = self._redis.register_script(Path(__file__).with_name("store.lua").read_text())
+        self._tasks = Tasks()
+        self._live: dict[str, Peer] = {}
+        self._owners: dict[str, str] = {}  # by session key; a wrong one costs a second try
+        self._unwritten: dict[str, tuple[Session, str]] = {}  # each with its action
+        self._writer: asyncio.Task[None] | None = None
+        self._beating = asyncio.Lock()
+        self._generation = b""
+        self._behind = False  # the store lacks sessions of this replica
+        self._down = False
+        self._sure_until = self._settled_at = 0.0
+
+    @property
+    def sure(self) -> bool:
+        return time.monotonic() < self._sure_until
+
+    async def start(self, owned: Callable[[], Iterable[Session]], let_go: Callable[[Session], None]) -> None:
+        self._owned, self._let_go = owned, let_go
+        self.http = network.http_client(self._trust, None)
+        await self.make_sure()
+        self._tasks.spawn(self._keep_lease())
+
+    async def make_sure(self) -> None:
+        async with self._beating:
+            while not self.sure:
+                await self._beat()
+
+    async def begin_drain(self) -> None:
+        self._me.draining = True
+        async with self._beating:
+            await self._beat()
+
+    async def close(self) -> None:
+        if self._writer:
+            await asyncio.wait([self._writer])
+        await self._tasks.close()
+        with suppress(Failure):
+            await self._run("leave")
+        await self._redis.aclose()
+        await self.http.close()
+
+    # Leases.
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT)
+            async with self._beating:
+                await self._beat()
+            for peer in {
+                peer.id: peer for peer in self.relays.values() if self._down or peer.id not in self._live
+            }.values():
+                self._tasks.spawn(self._end_relays_if_gone(peer))
+
+    async def _beat(self) -> None:
+        started = time.monotonic()  # not its end: the process may be paused in between
+        if self._down and self.sure:  # requests need not wait for a store that is known to hang
+            self._sure_until = started + LEASE
+        with suppress(Failure, msgspec.DecodeError):  # while the store is down, owned sessions carry on
+            info = msgspec.json.encode(self._me)
+            generation, live, lost = await self._run("beat", info, int(LEASE * 1000), int(self._behind))
+            peers = [msgspec.json.decode(each, type=Peer) for each in live if each]
+            self._live = {peer.id: peer for peer in peers if peer.id != self.id}
+            if lost:
+                epochs = {key.decode(): int(epoch) for key, epoch in map(bytes.split, lost)}
+                for session in list(self._owned()):
+                    if session.outbox.epoch < epochs.get(session.key, 0):
+                        self._let_go(session)
+                await self._run("heard", *lost)
+            # A store that was away may be back empty, or from an old snapshot.
+            if generation != self._generation:
+                self._generation, self._behind = generation, True
+                for session in self._owned():
+                    self._unwritten.setdefault(session.key, (session, "save"))
+            self._write_later()
+        self._sure_until = started + LEASE
+
+    async def peer(self, replica_id: str) -> Peer | None:
+        if replica_id in self._live:
+            return self._live[replica_id]
+        info, leased = await self._run("peer", replica_id)
+        peer = msgspec.json.decode(info, type=Peer) if info else None
+        return peer if peer and (leased or await self._answers(peer)) else None
+
+    def any_peer(self) -> Peer | None:
+        return random.choice([peer for peer in self._live.values() if not peer.draining] or [None])
+
+    async def _answers(self, peer: Peer) -> bool:
+        try:
+            async with asyncio.timeout(TIMEOUT), self.http.get(peer.address + "/health") as response:
+                # Another process may have its address by now.
+                return peer.id.encode() in await response.content.read(1000)
+        except (aiohttp.ClientError, OSError):
+            return False
+
+    async def _end_relays_if_gone(self, peer: Peer) -> None:
+        if not await self._answers(peer):
+            for relay, target in self.relays.items():
+                if target.id == peer.id and not relay.expired():
+                    relay.reschedule(0)
+
+    # Records.
+
+    def write(self, order: Write) -> None:
+        session, done = order.session, order.done
+        if done:
+            self._tasks.spawn(self._save_now(session)).add_done_callback(lambda _: done(None))
+        else:
+            self._write_later(session, order.action)
+
+    async def _save_now(self, session: Session) -> None:
+        with suppress(Failure):
+            saved = not self._down and await self._run(*self._command(session, "save"))
+            if saved and session.key not in self._unwritten and not session.outbox.closed:
+                return
+        # The store is away, or the writer has another state of the session and may have stored that first.
+        self._behind = True
+        self._write_later(session, "forget" if session.outbox.closed else "save")
+
+    def known_owner(self, key: str) -> Peer | None:
+        peer = self._live.get(self._owners.get(key, ""))
+        return peer if peer and not peer.draining else None
+
+    async def look_up(self, key: str) -> Record | None:
+        self._owners.pop(key, None)
+        deleted = key in self._unwritten and self._unwritten[key][1] == "forget"
+        fields, complete = await self._run("look_up", key)
+        if deleted or not fields:
+            if not deleted and (not complete or time.monotonic() < self._settled_at):
+                raise Failure("store_settling", "the store is being filled again. Try again shortly.")
+            return None
+        record = _decode(fields)
+        self._owners[key] = record.owner
+        if len(self._owners) > _MAX_KNOWN_OWNERS:
+            self._owners = {}
+        return record
+
+    async def adopt(self, key: str, record: Record) -> Record | None:
+        fields = await self._run("adopt", key, record.owner, record.epoch)
+        return _decode(fields) if fields else None
+
+    def _command(self, session: Session, action: str) -> tuple[Any, ...]:
+        if action == "forget":
+            return action, session.key
+        record = session.record()
+        record.owner = self.id if action == "save" else ""
+        fields = chain.from_iterable(msgspec.structs.asdict(record).items())
+        ttl = session.upstream.settings.session_ttl * 1.5  # the record is renewed in the first half of that surplus
+        return "save", session.key, record.epoch, int(ttl * 1000), *fields
+
+    def _write_later(self, session: Session | None = None, action: str = "") -> None:
+        if session:
+            self._unwritten[session.key] = session, action
+        if self._writer is None:
+            self._writer = self._tasks.spawn(self._write())
+
+    async def _write(self) -> None:
+        """One writer, so that a session's changes stay in order. What fails stays for the next beat."""
+        try:
+            while batch := list(islice(self._unwritten.values(), _BATCH)):
+                async with self._redis.pipeline(transaction=False) as pipeline:
+                    for session, action in batch:
+                        name, *arguments = self._command(session, action)
+                        await self._script(args=[name, self.id, *arguments], client=pipeline)
+                    outcomes = await pipeline.execute()
+                for entry, written in zip(batch, outcomes, strict=True):
+                    if self._unwritten.get(entry[0].key) is entry:
+                        del self._unwritten[entry[0].key]
+                    if not written:
+                        self._let_go(entry[0])
+            self._behind = False
+        except _STORE_ERRORS as error:
+            self._failed(error)
+        finally:
+            self._writer = None
+
+    async def _run(self, action: str, *arguments: Any) -> Any:
+        try:
+            answer = await self._script(args=[action, self.id, *arguments])
+        except _STORE_ERRORS as error:
+            self._failed(error)
+            raise Failure("store_unavailable", "the store (--store) does not answer. Try again shortly.") from None
+        if self._down:
+            self._down, self._settled_at = False, time.monotonic() + LEASE
+            log.info("store is back")
+        return answer
+
+    def _failed(self, error: Exception) -> None:
+        if not self._down:
+            log.warning("store unavailable: only sessions whose owner is known carry on", cause=type(error).__name__)
+        self._down, self._generation = True, b""
+
+
+def _decode(flat: list[bytes]) -> Record:
+    fields = {name.decode(): content for name, content in zip(flat[::2], flat[1::2], strict=True)}
+    version = fields.get("version", b"").decode(errors="replace")
+    if version != str(RECORD_VERSION):
+        text = f"the session's record has version {version[:20]}, and this bridge reads {RECORD_VERSION}. Upgrade it."
+        raise Failure("record_unreadable", text)
+    try:
+        texts = {name: content.decode() for name, content in fields.items() if name not in ("hello", "subscriptions")}
+        return msgspec.convert({**fields, **texts}, Record, strict=False)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise Failure("record_unreadable", f"the session's record is damaged: {error}") from None
+
+
+def _own_address(settings: Settings) -> str:
+    if settings.advertise:
+        return settings.advertise.rstrip("/")
+    host = settings.host
+    if host in ("0.0.0.0", "::"):
+        try:
+            host = socket.gethostbyname(socket.gethostname())
+        except OSError:
+            host = ""
+    if not (host and settings.port):
+        raise UsageError("--store needs --advertise here: the URL at which other replicas reach this one")
+    return str(URL.build(scheme="https" if settings.tls_cert else "http", host=host, port=settings.port))

@@ -1,0 +1,110 @@
+"""Passes a request to another replica, one hop at most, and streams the response back."""
+
+import asyncio
+import hmac
+from contextlib import suppress
+
+import aiohttp
+from aiohttp import web
+from msgspec.structs import replace
+from multidict import CIMultiDict
+from yarl import URL
+
+from bridge.cluster.store import Peer, Store
+from bridge.core.caller import Caller
+from bridge.errors import Failure
+from bridge.exchange import Exchange
+from bridge.upstream import network
+from bridge.upstream.client import TRANSPORT_ERRORS
+from bridge.wire import message as jsonrpc
+from bridge.wire import sse
+from bridge.wire.large import SLICE, Large
+
+HEADER = "Mcp-Bridge-Relay"
+
+_OF_ONE_HOP = ("Connection", "Content-Length", "Content-Encoding", "Transfer-Encoding", "Expect", "Upgrade", "TE")
+_PASSED_BACK = (
+    "Content-Type",
+    "Cache-Control",
+    "X-Accel-Buffering",
+    "Mcp-Session-Id",
+    "WWW-Authenticate",
+    "Retry-After",
+    "Allow",
+)
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=1)
+_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+
+
+def not_here() -> Failure:
+    """Tells the sender that nothing was done, and that it should look again."""
+    return Failure("misdirected", "this replica cannot serve the relayed request")
+
+
+def _seal(secret: str, request: web.Request, address: str) -> str:
+    signed = ascii((request.method, request.rel_url.raw_path, address)).encode()
+    return hmac.digest(secret.encode(), signed, "sha256").hex()
+
+
+def unseal(store: Store, request: web.Request, caller: Caller) -> Caller:
+    """The client's own headers come along and are checked again, so only its address needs vouching for."""
+    target, _, rest = request.headers[HEADER].partition(" ")
+    seal, _, address = rest.partition(" ")
+    if store.shared and target != store.id:
+        raise not_here()  # meant for an earlier process at this address
+    if not (store.shared and seal.isascii() and hmac.compare_digest(seal, _seal(store.secret, request, address))):
+        raise Failure("forbidden", f"{HEADER} is for replicas of the bridge")
+    return replace(caller, address=address)
+
+
+async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamResponse | None:
+    """None if the peer provably did nothing with the request."""
+    request, body = exchange.request, exchange.body
+    if HEADER in request.headers:
+        raise not_here()
+    headers = CIMultiDict((name, content) for name, content in request.headers.items() if content.isprintable())
+    for name in _OF_ONE_HOP:
+        headers.popall(name, None)
+    address = request.remote or "unknown"
+    headers[HEADER] = f"{peer.id} {_seal(peer.secret, request, address)} {address}"
+    url = URL(peer.address + request.rel_url.raw_path_qs, encoded=True)
+    data = network.json_body(Large(body) if len(body) > SLICE else bytes(body)) if body else None
+    relays, response = store.relays, web.StreamResponse()
+    try:
+        async with asyncio.timeout(None) as scope:  # the store ends it if the peer is gone
+            relays[scope] = peer
+            try:
+                sending = store.http.request(
+                    request.method, url, headers=headers, data=data, allow_redirects=False, timeout=_TIMEOUT
+                )
+                async with sending as answer:
+                    return None if answer.status == 421 else await _copy(exchange, answer, response)
+            finally:
+                del relays[scope]
+    except TRANSPORT_ERRORS as error:
+        if not response.prepared and (isinstance(error, _UNSENT) or request.method == "GET"):
+            return None
+    failure = Failure("owner_lost", "the replica that served the request is gone. It may or may not have run.")
+    if not response.prepared:
+        raise failure
+    if response.content_type == "text/event-stream":
+        errors = b"".join(sse.framed(jsonrpc.error(message.id, failure)) for message in exchange.requests)
+        with suppress(ConnectionError):
+            # The stream may have stopped inside an event. Under another name, clients skip that one.
+            await response.write(b"\nevent: cut\n\n" + errors if errors else b"")
+    else:
+        exchange.abort()
+    return response
+
+
+async def _copy(exchange: Exchange, answer: aiohttp.ClientResponse, stream: web.StreamResponse) -> web.StreamResponse:
+    headers = {name: answer.headers[name] for name in _PASSED_BACK if name in answer.headers}
+    if answer.content_length is not None and answer.content_length <= SLICE:
+        return web.Response(status=answer.status, headers=headers, body=await answer.read())
+    stream.set_status(answer.status)
+    stream.headers.update(headers)
+    stream.content_length = answer.content_length
+    await exchange.begin(stream)
+    async for chunk in answer.content.iter_any():
+        await exchange.write(stream, chunk)
+    return stream

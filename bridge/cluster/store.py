@@ -1,0 +1,77 @@
+"""Where sessions are registered, so that other processes can find them or take them over."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from bridge.core.record import Record
+from bridge.core.registry import Write
+from bridge.core.session import Session
+
+
+@dataclass(eq=False)
+class Peer:
+    """Another replica."""
+
+    id: str
+    address: str
+    secret: str = field(repr=False)
+    draining: bool = False
+
+
+class Store:
+    """The memory store, in which this process's own sessions are all there are."""
+
+    shared = False
+    id = ""
+    secret = ""
+    http: aiohttp.ClientSession  # to other replicas
+
+    def __init__(self) -> None:
+        self.relays: dict[asyncio.Timeout, Peer] = {}
+        self.passing_on = 0  # requests on their way to another replica
+
+    @property
+    def sure(self) -> bool:
+        """That no session of this process has been adopted behind its back."""
+        return True
+
+    async def maker(self, handle: str) -> Peer | None:
+        """The other replica that made a handle, if it lives."""
+        replica_id, dot, _ = handle[:64].partition(".")
+        return await self.peer(replica_id) if dot and replica_id != self.id and replica_id.isalnum() else None
+
+    async def start(self, owned: Callable[[], Iterable[Session]], let_go: Callable[[Session], None]) -> None:
+        """`owned` lists this process's sessions, and `let_go` stops serving one that another has adopted."""
+
+    async def make_sure(self) -> None:
+        pass
+
+    def write(self, order: Write) -> None:
+        if order.done:
+            order.done(None)
+
+    def known_owner(self, key: str) -> Peer | None:
+        return None
+
+    async def look_up(self, key: str) -> Record | None:
+        """None only if the session surely does not exist."""
+        return None
+
+    async def adopt(self, key: str, record: Record) -> Record | None:
+        return None
+
+    async def peer(self, replica_id: str) -> Peer | None:
+        """None if it is gone: its lease has expired, and it does not answer."""
+        return None
+
+    def any_peer(self) -> Peer | None:
+        return None
+
+    async def begin_drain(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,5 @@
+"""Every decision, and no I/O.
+
+Code outside sets the clock and calls a method for what has happened. The core changes its state, and leaves orders
+in `Core.orders` and timers on the clock. It reports an outcome by calling the function that it was given for it.
+"""

@@ -1,0 +1,220 @@
+"""A client's request, from its arrival to its one outcome."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Protocol
+
+from msgspec import Raw
+
+from bridge.core.caller import Credentials
+from bridge.core.clock import NO_TIMER
+from bridge.core.connection import Connection, Post, ignore
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.logs import log
+from bridge.wire import stateless
+from bridge.wire.large import Encoded
+from bridge.wire.message import Message, Outcome
+
+_GATEWAY_STATUSES = (502, 504)
+
+
+class CallState(Enum):
+    NEW = auto()  # no conversation has it yet
+    WAITING = auto()  # for a connection
+    POSTING = auto()  # the server may or may not have it
+    RUNNING = auto()  # the server has it
+    PAUSED = auto()  # the client owes the server an answer, so --request-timeout stands still
+    IN_DOUBT = auto()  # its POST or its stream has failed, and the other may yet say whether it can be sent again
+    ENDED = auto()
+
+
+_State = CallState
+_MOVES = {
+    _State.NEW: {_State.WAITING, _State.ENDED},
+    _State.WAITING: {_State.POSTING, _State.ENDED},
+    _State.POSTING: {_State.RUNNING, _State.PAUSED, _State.IN_DOUBT, _State.WAITING, _State.ENDED},
+    _State.RUNNING: {_State.PAUSED, _State.IN_DOUBT, _State.WAITING, _State.ENDED},
+    _State.PAUSED: {_State.RUNNING, _State.IN_DOUBT, _State.ENDED},
+    _State.IN_DOUBT: {_State.WAITING, _State.ENDED},
+}
+
+
+class Goal(Enum):
+    """What ends a call well. Whatever waits for the upstream is a call, so that it ends once and has a deadline."""
+
+    RESPONSE = auto()
+    ACCEPTANCE = auto()  # of its POST: for a notification, or to have the server judge credentials
+    CONNECTION = auto()  # nothing is sent
+
+
+class Sink(Protocol):
+    """Where one call's messages go."""
+
+    def accepted(self) -> None:
+        """The server has taken the request."""
+
+    def progressed(self, notification: bytes) -> None: ...
+
+    def ended(self, call: "Call", outcome: Outcome) -> None:
+        """Happens exactly once."""
+
+
+class Callback:
+    """The sink of a call whose outcome the bridge itself needs."""
+
+    accepted = progressed = staticmethod(ignore)
+
+    def __init__(self, done: Callable[[Outcome], object]) -> None:
+        self._done = done
+
+    def ended(self, call: "Call", outcome: Outcome) -> None:
+        self._done(outcome)
+
+
+class Call:
+    """A conversation moves it from state to state. Anyone may `end` it, and only the first outcome counts."""
+
+    def __init__(
+        self, upstream: Upstream, message: Message, credentials: Credentials, sink: Sink, goal: Goal = Goal.RESPONSE
+    ) -> None:
+        self.upstream = upstream
+        self.message = message
+        self.method = message.method
+        self.credentials = credentials
+        self.sink = sink
+        self.goal = goal
+        self.state = _State.NEW
+        self.translated = False  # it is of revision 2026-07-28, whose additions the server must not see
+        self.token = progress_token(message) if message.meta else None  # the client's
+        self.id = 0  # towards the server, where it is also the progress token
+        self.table: dict[int, Call] | None = None  # its conversation's calls
+        self.connection: Connection | None = None  # where it was last sent
+        self.post: Post | None = None  # while that POST is under way
+        self.refusal: Failure | None = None  # how that POST failed
+        self.repeatable = True  # until it has been sent again, or the server has asked the client something
+        self.started = self.deadline = self.time_left = 0.0
+        self.timer = NO_TIMER
+        self._expired: Callable[[Call], None] = ignore
+        self.held = 0  # bytes that it has charged to the budget
+
+    def move(self, state: CallState) -> None:
+        assert state in _MOVES[self.state], (self.state, state)
+        self.state = state
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.connection is not None and (self.refusal is None or may_have_arrived(self.refusal))
+
+    def encode(self) -> Encoded:
+        message = self.message
+        if self.translated:
+            params = stateless.plain_params(message, self.id if self.token else 0)
+        elif self.token:
+            params = {**message.params, "_meta": {**message.meta, "progressToken": self.id}}
+        else:
+            params = None
+        return message.readdressed(self.id, params) if message.id or self.goal is Goal.RESPONSE else message.encode()
+
+    def start(self, table: dict[int, "Call"], expired: Callable[["Call"], None]) -> None:
+        """A conversation takes the call. `expired` must end it."""
+        settings = self.upstream.settings
+        self.move(_State.WAITING)
+        self.table, self._expired, self.started = table, expired, self.upstream.clock.now
+        # Without a tool to wait for, a call may still need a stream, a handshake and a POST.
+        timeout = settings.request_timeout if self.goal is Goal.RESPONSE else 3 * settings.connect_timeout
+        self.deadline = self.started + timeout
+        self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
+
+    def arrived(self) -> None:
+        """Something shows that the server has it."""
+        if self.state is _State.POSTING:
+            self.move(_State.RUNNING)
+
+    def heard_progress(self) -> None:
+        self.time_left = self.upstream.settings.request_timeout
+        self.deadline = self.upstream.clock.now + self.time_left
+        self.arrived()
+
+    def pause(self) -> None:
+        """The server has asked the client something, perhaps for this call."""
+        if self.connection and self.goal is Goal.RESPONSE:
+            self.repeatable = False
+            if self.state in (_State.POSTING, _State.RUNNING):
+                self.move(_State.PAUSED)
+                self.timer.cancel()
+                self.time_left = self.deadline - self.upstream.clock.now
+
+    def resume(self) -> None:
+        self.move(_State.RUNNING)
+        self.deadline = self.upstream.clock.now + self.time_left
+        self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
+
+    def doubt(self, seconds: float, resolve: Callable[["Call"], None]) -> None:
+        """Wait a moment for more news of it. `resolve` must end it, or start it over."""
+        clock = self.upstream.clock
+        if self.state is _State.PAUSED:
+            self.deadline = clock.now + self.time_left
+        self.move(_State.IN_DOUBT)
+        self.timer.cancel()
+        self.timer = clock.at(min(clock.now + seconds, self.deadline), lambda: resolve(self))
+
+    def start_over(self) -> None:
+        """It is to be sent a second time, by the deadline that it has."""
+        if self.post:
+            self.post.abort()
+        self.move(_State.WAITING)
+        self.repeatable, self.connection, self.post, self.refusal = False, None, None, None
+        self.timer.cancel()
+        self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
+
+    def _watch_deadline(self) -> None:
+        if self.deadline > self.upstream.clock.now:  # progress has moved it
+            self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
+        else:
+            self._expired(self)
+
+    def outlive_request(self) -> None:
+        """Its HTTP request is over, so from now on the call is what holds the message's bytes."""
+        if not self.held and self.state is not _State.ENDED:
+            self.held = self.message.size
+            self.upstream.core.budget.charge(self.held, polite=True)
+
+    def end(self, outcome: Outcome) -> None:
+        if self.state is _State.ENDED:
+            return
+        self.move(_State.ENDED)
+        if self.post and self.timer and not isinstance(outcome, Failure):
+            # The reply has overtaken the POST, whose socket is worth keeping. It inherits the deadline.
+            self.post.timer, self.timer.action = self.timer, self.post.abort
+        else:
+            self.timer.cancel()
+            if self.post:
+                self.post.abort()
+        if self.held:
+            self.upstream.core.budget.release(self.held)
+        if self.table is not None:
+            del self.table[self.id]
+            if self.goal is Goal.RESPONSE:
+                self._count(outcome)
+        self.sink.ended(self, outcome)
+
+    def _count(self, outcome: Outcome) -> None:
+        upstream = self.upstream
+        if isinstance(outcome, Failure):
+            kind = outcome.reason
+            say = log.info if kind == "cancelled" else log.warning
+            say("call failed", upstream=upstream.label, method=self.method[:80], reason=kind, cause=str(outcome))
+        else:
+            kind = "error" if outcome.error else "ok"
+        upstream.tally.call(self.method, kind, upstream.clock.now - self.started)
+
+
+def may_have_arrived(refusal: Failure) -> bool:
+    """Whether the server may have a message although its POST failed."""
+    return refusal.reason == "upstream_lost" or refusal.data.get("status") in _GATEWAY_STATUSES
+
+
+def progress_token(message: Message) -> Raw | None:
+    token = message.meta.get("progressToken")
+    return token.copy() if token and bytes(token) != b"null" else None

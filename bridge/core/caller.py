@@ -1,0 +1,52 @@
+"""Who a request comes from, and what of it goes upstream."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import msgspec
+
+Headers = tuple[tuple[str, str], ...]
+
+AUTH_HEADERS = ("Authorization", "X-API-Key")
+
+
+@dataclass(slots=True, repr=False, unsafe_hash=True)  # never changed, but `frozen` is slow to make
+class Credentials:
+    """What a client sent that the upstream gets to see."""
+
+    headers: Headers = ()
+    query: str = ""
+    trace: Headers = field(default=(), compare=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.headers or self.query)
+
+    @property
+    def strength(self) -> int:
+        """A session that was opened with credentials refuses weaker ones. Records store this number."""
+        return 2 if self.headers else 1 if self.query else 0
+
+
+NO_CREDENTIALS = Credentials()
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """Whom a request is from, as far as the guard can tell."""
+
+    credentials: Credentials = NO_CREDENTIALS
+    binding: tuple[str, ...] = ()  # the bridge token and the --caller-header values, if there is any
+    address: str = ""
+    local: bool = False
+
+    @property
+    def identity(self) -> Hashable:
+        return self.credentials.headers, self.credentials.query, self.binding
+
+    @property
+    def anonymous(self) -> bool:
+        return not (self.credentials.headers or self.credentials.query or self.binding)
+
+    @property
+    def share(self) -> int:
+        """Names the share of each limit that this caller's sessions and connections count against."""
+        return hash(self.address if self.anonymous else self.identity)

@@ -1,0 +1,318 @@
+"""One GET stream to an old server, and the orders that concern it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from bridge.core.caller import Credentials
+from bridge.core.clock import NO_TIMER
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.logs import log
+from bridge.wire import message as jsonrpc
+from bridge.wire.large import Encoded
+from bridge.wire.message import Message, Outcome
+
+# Takes None for success.
+Confirm = Callable[[Failure | None], object]
+
+# After the reply to one of the bridge's own requests, its POST may still bring a cookie, or prove the POST URL.
+_POST_LINGER = 1.0
+
+
+class ConnectionState(Enum):
+    REQUESTED = auto()  # the GET is on its way
+    AWAITING_ENDPOINT = auto()
+    HANDSHAKE = auto()
+    READY = auto()
+    ON_TRIAL = auto()  # a cancel may be about to end the stream, so calls wait
+    CLOSING = auto()  # the last notifications and answers are on their way
+    CLOSED = auto()
+
+
+_State = ConnectionState
+_MOVES = {
+    _State.REQUESTED: {_State.AWAITING_ENDPOINT, _State.CLOSED},
+    _State.AWAITING_ENDPOINT: {_State.HANDSHAKE, _State.CLOSED},
+    _State.HANDSHAKE: {_State.READY, _State.CLOSED},
+    _State.READY: {_State.ON_TRIAL, _State.CLOSING, _State.CLOSED},
+    _State.ON_TRIAL: {_State.READY, _State.CLOSING, _State.CLOSED},
+    _State.CLOSING: {_State.CLOSED},
+}
+_CONNECTED = (_State.READY, _State.ON_TRIAL)
+
+
+def ignore(*_: object) -> None:
+    """For an outcome that nobody needs."""
+
+
+@dataclass(slots=True)
+class Open:
+    """Order: GET the stream, and report to the connection what comes of it."""
+
+    connection: "Connection"
+
+
+@dataclass(slots=True)
+class Close:
+    """Order: close the stream. POSTs that are under way go on."""
+
+    connection: "Connection"
+
+
+@dataclass(slots=True)
+class Abort:
+    """Order: give up a POST."""
+
+    post: "Post"
+
+
+class Post:
+    """Order: POST `body`, then call `finish`. Success means that the server took the message, and nothing more."""
+
+    __slots__ = ("body", "confirm", "connection", "credentials", "timer")
+
+    def __init__(self, connection: "Connection", body: Encoded, credentials: Credentials, confirm: Confirm) -> None:
+        self.connection = connection
+        self.body = body
+        self.credentials = credentials
+        self.confirm: Confirm | None = confirm  # None once it is over
+        self.timer = NO_TIMER
+
+    def finish(self, failure: Failure | None) -> None:
+        confirm, self.confirm = self.confirm, None
+        if confirm is None:
+            return
+        self.timer.cancel()
+        if failure is None:
+            self.connection.credentials = self.credentials
+        elif failure.reason == "upstream_unreachable":
+            self.connection.upstream.missed()
+        confirm(failure)
+
+    def abort(self) -> None:
+        if self.confirm is not None:
+            self.confirm = None
+            self.timer.cancel()
+            self.connection.upstream.core.orders.append(Abort(self))
+
+
+class User(Protocol):
+    """The conversation that a connection serves."""
+
+    share: int
+
+    @property
+    def busy(self) -> bool: ...
+
+    def received(self, connection: "Connection", message: Message) -> None:
+        """A notification or a request."""
+
+    def replied(self, request_id: int, outcome: Outcome) -> None: ...
+
+    def closed(self, connection: "Connection", previous: ConnectionState) -> None: ...
+
+    def evict(self) -> None: ...
+
+
+class Connection:
+    """It carries its user's messages, and the bridge's own, which are never sent twice and each have a deadline.
+
+    It is on the roster of --max-connections from `open` to `close`, unless it has no user.
+    """
+
+    def __init__(self, upstream: Upstream, user: User | None, credentials: Credentials) -> None:
+        self.upstream = upstream
+        self.user = user
+        self.share = user.share if user else 0
+        self.credentials = credentials  # the latest that the upstream accepted
+        self.state = _State.REQUESTED
+        self.failure: Failure | None = None  # why it is closing or closed
+        self.heard = 0  # messages so far
+        self.opened_at = 0.0
+        self.cancelled_at = -math.inf  # when it last carried a cancel
+        self.checking = False  # whether it is dead: see `liveness`
+        self.excerpt: Callable[[bytes], str] = lambda _: ""  # masks its secrets in a server's text, once it is open
+        self._opened: Confirm = ignore
+        self._timer = NO_TIMER
+        self._requests: dict[int, Callable[[Outcome], None]] = {}
+        self._deliveries = 0
+
+    def move(self, state: ConnectionState) -> None:
+        assert state in _MOVES[self.state], (self.state, state)
+        self.upstream.connected += (state in _CONNECTED) - (self.state in _CONNECTED)
+        self.state = state
+
+    # From its user.
+
+    def open(self, opened: Confirm) -> None:
+        """`opened` hears when the POST URL is known. Raises Failure at --max-connections."""
+        core = self.upstream.core
+        if self.user and not core.connections.admit(self):
+            limit = core.connections.limit
+            text = f"all {limit} connections (--max-connections) have calls in flight. Try again shortly."
+            raise Failure("at_capacity", text)
+        self._opened = opened
+        self._timer = core.clock.after(self.upstream.settings.connect_timeout, self._never_opened)
+        core.orders.append(Open(self))
+
+    def post(self, body: Encoded, credentials: Credentials, confirm: Confirm) -> Post:
+        """The caller sets the deadline, since a POST may block until its tool ends."""
+        post = Post(self, body, credentials, confirm)
+        if self.state is _State.CLOSED:
+            post.timer = self.upstream.clock.after(0, lambda: post.finish(self.failure))
+        else:
+            self.upstream.core.orders.append(post)
+        return post
+
+    def deliver(self, body: Encoded, credentials: Credentials | None = None, confirm: Confirm = ignore) -> None:
+        """Send a message that gets no response."""
+        timeout = self.upstream.settings.connect_timeout
+
+        def finished(failure: Failure | None) -> None:
+            self._deliveries -= 1
+            confirm(failure)
+            if self.state is _State.CLOSING and self.failure:
+                self.retire(self.failure)
+
+        def expired() -> None:
+            post.abort()
+            finished(self.upstream.failure("upstream_timeout", f"held a POST for {timeout:g} s (--connect-timeout)."))
+
+        self._deliveries += 1
+        post = self.post(body, self.credentials if credentials is None else credentials, finished)
+        post.timer = post.timer or self.upstream.clock.after(timeout, expired)
+
+    def request(
+        self, method: str, params: object, credentials: Credentials, timeout: float, done: Callable[[Outcome], object]
+    ) -> None:
+        """Send a request of the bridge's own."""
+        upstream, request_id = self.upstream, self.upstream.core.new_id()
+        early_reply: Message | None = None
+        timer = NO_TIMER
+
+        def end(outcome: Outcome) -> None:
+            del self._requests[request_id]
+            timer.cancel()
+            post.abort()
+            done(outcome)
+
+        def replied(outcome: Outcome) -> None:
+            nonlocal early_reply, timer
+            if isinstance(outcome, Failure) or post.confirm is None:
+                end(outcome)
+            elif early_reply is None:
+                timer.cancel()
+                early_reply, timer = outcome, upstream.clock.after(_POST_LINGER, lambda: end(outcome))
+
+        def posted(failure: Failure | None) -> None:
+            if outcome := early_reply or failure:
+                end(outcome)
+
+        def expired() -> None:
+            what = f"did not answer `{method}` within {timeout:g} s (--connect-timeout). {upstream.advice}"
+            end(upstream.failure("upstream_timeout", what))
+
+        self._requests[request_id] = replied
+        timer = upstream.clock.after(timeout, expired)
+        post = self.post(jsonrpc.notification(method, params, id=request_id), credentials, posted)
+
+    def retire(self, failure: Failure) -> None:
+        """Close, once the cancels and answers that are on their way have arrived."""
+        if self.state in _CONNECTED:
+            self.failure = failure
+            self.move(_State.CLOSING)
+        if self.state is not _State.CLOSING or not self._deliveries:
+            self.close(failure)
+
+    # For the roster.
+
+    @property
+    def busy(self) -> bool:
+        return self.state is not _State.READY or bool(self.user and self.user.busy)
+
+    def evict(self) -> None:
+        assert self.user is not None
+        log.info("connection evicted", upstream=self.upstream.label, limit="--max-connections")
+        self.user.evict()
+        self.close(Failure("at_capacity", "the connection gave way at --max-connections"))
+
+    # From the server.
+
+    def stream_began(self, excerpt: Callable[[bytes], str]) -> None:
+        if self.state is _State.REQUESTED:
+            self.excerpt = excerpt
+            self.move(_State.AWAITING_ENDPOINT)
+
+    def endpoint_came(self) -> None:
+        if self.state is _State.AWAITING_ENDPOINT:
+            self.move(_State.HANDSHAKE)
+            self._timer.cancel()
+            self.opened_at = self.upstream.clock.now
+            self.upstream.reached()
+            opened, self._opened = self._opened, ignore
+            opened(None)
+
+    def received(self, message: Message) -> None:
+        if not message.method:
+            usable = "result" in message.fields or message.error
+            self._replied(message.id, message if usable else self.upstream.malformed())
+            return
+        self.heard += 1
+        if self.failure:
+            return
+        if message.method == "ping" and message.id:
+            self.deliver(jsonrpc.result(message.id, {}))
+        elif self.user:
+            self.user.received(self, message)
+
+    def received_unusable(self, raw_id: bytes, is_request: bool | None, failure: Failure) -> None:
+        """A message cannot be passed on. Nobody is left waiting for it."""
+        if is_request:
+            self.upstream.tally.drops["unusable"] += 1
+            log.warning("dropped a message", upstream=self.upstream.label, cause=str(failure))
+            if raw_id and self.state is not _State.AWAITING_ENDPOINT:
+                self.deliver(jsonrpc.error(raw_id, failure))
+        elif raw_id:
+            self._replied(raw_id, failure)
+
+    def close(self, failure: Failure) -> None:
+        """The stream has ended, could not be opened, or is no longer wanted."""
+        previous, core = self.state, self.upstream.core
+        if previous is _State.CLOSED:
+            return
+        self.move(_State.CLOSED)
+        self.failure = failure
+        self._timer.cancel()
+        if previous is _State.REQUESTED and failure.reason in ("upstream_unreachable", "upstream_timeout"):
+            self.upstream.missed()
+        core.connections.remove(self)
+        core.orders.append(Close(self))
+        if self.user:
+            self.user.closed(self, previous)
+        opened, self._opened = self._opened, ignore
+        opened(failure)
+        for replied in list(self._requests.values()):
+            replied(failure)
+        self.excerpt = lambda _: ""  # lets go of the transport
+
+    def _replied(self, raw_id: bytes, outcome: Outcome) -> None:
+        request_id = jsonrpc.our_id(raw_id)
+        if not request_id:
+            return  # a heartbeat, or an error with a null id
+        self.heard += 1
+        if request_id in self._requests:
+            self._requests[request_id](outcome)
+        elif self.user:
+            self.user.replied(request_id, outcome)
+
+    def _never_opened(self) -> None:
+        upstream, began = self.upstream, self.state is _State.AWAITING_ENDPOINT
+        reason, missing = ("upstream_no_endpoint", "`endpoint` event") if began else ("upstream_timeout", "answer")
+        what = (
+            f"sent no {missing} within {upstream.settings.connect_timeout:g} s (--connect-timeout): "
+            f"a proxy in between may be buffering or compressing the stream. {upstream.advice}"
+        )
+        self.close(upstream.failure(reason, what))

@@ -1,0 +1,403 @@
+"""One client's talk with an upstream, over as many connections as it takes."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from typing import Protocol
+
+from msgspec import Raw
+
+from bridge.core import liveness
+from bridge.core.call import Call, Callback, CallState, Goal, may_have_arrived
+from bridge.core.caller import Caller, Credentials
+from bridge.core.clock import NO_TIMER
+from bridge.core.connection import Confirm, Connection, ConnectionState
+from bridge.core.handshake import Greeting, Handshake, Setup
+from bridge.core.question import Question, Questions
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.logs import log
+from bridge.wire import message as jsonrpc
+from bridge.wire import revisions
+from bridge.wire.message import Message, Outcome
+
+# Some servers hold a POST open until the tool ends. If one breaks after this many seconds,
+# assume that the tool is running, and wait for the stream.
+_BLOCKING_POST_SECONDS = 15.0
+# A POST that is under way when its stream ends gets this long to prove that the server did not take it.
+_POST_GRACE_SECONDS = 0.25
+# A connection that lasted this long was no part of a series of failures.
+_STEADY_SECONDS = 10.0
+_STATE_LOST = "mcp-sse-bridge reconnected to the server. Any state that the server kept for this session is gone."
+_NOTHING = Message({})
+
+
+class ConversationState(Enum):
+    IDLE = auto()  # connects for a call, or for a client that listens
+    RESTING = auto()  # evicted, or its credentials were refused: connects only for a call
+    CONNECTING = auto()
+    CONNECTED = auto()
+    CLOSED = auto()
+
+
+_State = ConversationState
+_MOVES = {
+    _State.IDLE: {_State.CONNECTING, _State.CLOSED},
+    _State.RESTING: {_State.CONNECTING, _State.CLOSED},
+    _State.CONNECTING: {_State.CONNECTED, _State.IDLE, _State.RESTING, _State.CLOSED},
+    _State.CONNECTED: {_State.IDLE, _State.RESTING, _State.CLOSED},
+}
+
+
+class Audience(Protocol):
+    """Takes the server's messages that name no call."""
+
+    @property
+    def listening(self) -> bool:
+        """A client waits for notifications, so a lost connection is worth replacing at once."""
+
+    @property
+    def pinned(self) -> bool:
+        """The connection must not be evicted, though it may have no call."""
+
+    def notified(self, message: Message) -> None: ...
+
+    def questioned(self, question: Question) -> None: ...
+
+    def withdrawn(self, question: Question, cancellation: Message) -> None:
+        """The question needs no answer any more."""
+
+
+class Conversation:
+    """Owned by a session, or by a lane of the pool. It has one connection at most, made when it is needed.
+
+    Every call ends by its deadline. One is sent again only if that cannot run a tool twice, and only once.
+    """
+
+    def __init__(self, upstream: Upstream, audience: Audience, setup: Setup, caller: Caller) -> None:
+        self.upstream = upstream
+        self.audience = audience
+        self.setup = setup
+        self.share = caller.share
+        self.state = _State.IDLE
+        self.connection: Connection | None = None  # past its handshake
+        self.greeting: Greeting | None = None
+        self.had_connection = False
+        self.calls: dict[int, Call] = {}
+        self.questions = Questions(audience.withdrawn, self._resume_calls)
+        self._credentials = caller.credentials  # for a connection that no call asks for
+        self._handshake: Handshake | None = None
+        self._task_tokens: dict[int, Raw] = {}  # a task reports progress after its call has ended
+        self._failures = 0  # of connections, in a row
+        self._reconnect_timer = NO_TIMER
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.calls or self.questions.open or self.audience.pinned)
+
+    @property
+    def connecting(self) -> bool:
+        return self.state is _State.CONNECTING
+
+    @property
+    def credentials(self) -> Credentials:
+        """The latest that the upstream accepted."""
+        return self.connection.credentials if self.connection else self._credentials
+
+    # From the client.
+
+    def start(self, call: Call) -> None:
+        call.start(self.calls, self._expired)
+        self._send(call)
+
+    def request(
+        self, message: Message, credentials: Credentials, done: Callable[[Outcome], object], goal: Goal = Goal.RESPONSE
+    ) -> Callable[[], None]:
+        """Start a call whose outcome goes to `done`. Returns a function that gives it up."""
+        call = Call(self.upstream, message, credentials, Callback(done), goal)
+        self.start(call)
+        return lambda: self.cancel(call, Failure("cancelled", "nobody waits for the result any more"))
+
+    def greet(self, credentials: Credentials, done: Callable[[Greeting | Failure], object]) -> Callable[[], None]:
+        """Connect, and pass on what the server says of itself. Returns a function that gives that up."""
+
+        def connected(outcome: Outcome) -> None:
+            greeting = outcome if isinstance(outcome, Failure) else self.greeting
+            assert greeting is not None
+            done(greeting)
+
+        return self.request(_NOTHING, credentials, connected, Goal.CONNECTION)
+
+    def cancel(self, call: Call, failure: Failure, original: Message | None = None) -> None:
+        """End a call with `failure`, and tell the server if it may have the call."""
+        if call.state is not CallState.ENDED and call.connection and call.may_have_run and call.goal is Goal.RESPONSE:
+            notice = original or Message.of("notifications/cancelled", {"reason": failure.reason})
+            liveness.forward_cancel(call.connection, notice.encode_params(requestId=call.id), self._post_waiting)
+        call.end(failure)
+
+    def answer(self, question: Question, answer: Message, credentials: Credentials, confirm: Confirm) -> None:
+        def delivered(failure: Failure | None) -> None:
+            if failure and not failure.about_credentials and liveness.is_suspicious(failure):
+                self._check_liveness(question.connection, credentials)
+            confirm(failure)
+
+        self.questions.answer(question, answer, credentials, delivered)
+
+    def stay_connected(self) -> None:
+        """Call this when the audience starts to listen."""
+        if self.state is _State.IDLE and self.audience.listening and not self._reconnect_timer:
+            # It backs off across connections too: at some servers, each new one ends the one before.
+            delay = self.upstream.core.backoff(self._failures, 0.1, 10)
+            self._reconnect_timer = self.upstream.clock.after(delay, self._reconnect)
+
+    def disconnect(self) -> None:
+        """Give up the connection, and with it the server's state. The next call opens another."""
+        if self.connection:
+            self.connection.retire(Failure("upstream_lost", "the bridge replaced the connection."))
+
+    def close(self, failure: Failure) -> None:
+        if self.state is _State.CLOSED:
+            return
+        self._move(_State.CLOSED)
+        self._reconnect_timer.cancel()
+        handshake, self._handshake = self._handshake, None
+        for call in list(self.calls.values()):
+            call.end(failure)
+        self.questions.withdraw_all(failure)
+        if handshake:
+            handshake.abort(failure)
+        if self.connection:
+            self.connection.retire(failure)
+
+    # Getting a connection, and losing it.
+
+    def _move(self, state: ConversationState) -> None:
+        assert state in _MOVES[self.state], (self.state, state)
+        self.state = state
+
+    def _calls_in(self, state: CallState) -> list[Call]:
+        return [call for call in self.calls.values() if call.state is state]
+
+    def _connect(self, credentials: Credentials) -> None:
+        if self.state in (_State.IDLE, _State.RESTING):
+            self._move(_State.CONNECTING)
+            self._reconnect_timer.cancel()
+            self._handshake = Handshake(self.upstream, self, self.setup, credentials, self._handshake_ended)
+            self._handshake.start()
+
+    def _reconnect(self) -> None:
+        if self.audience.listening:
+            self._connect(self._credentials)
+
+    def _handshake_ended(self, outcome: Greeting | Failure) -> None:
+        handshake, self._handshake = self._handshake, None
+        assert handshake is not None
+        if isinstance(outcome, Failure):
+            self._move(_State.RESTING if outcome.about_credentials else _State.IDLE)
+            self._failures += 1
+            for call in self._calls_in(CallState.WAITING):
+                if not outcome.about_credentials or call.credentials == handshake.credentials:
+                    call.end(outcome)
+            self._connect_if_wanted()
+            return
+        self._move(_State.CONNECTED)
+        self.connection, self.greeting = handshake.connection, outcome
+        if self.had_connection:
+            self._announce_reconnect(outcome)
+        self.had_connection = True
+        self._post_waiting()
+
+    def _announce_reconnect(self, greeting: Greeting) -> None:
+        self.upstream.tally.reconnects += 1
+        for capability, method in revisions.LIST_CHANGES.items():
+            if greeting.declares(capability, "listChanged"):
+                self.audience.notified(Message.of(method))
+        if greeting.declares("logging"):
+            warning = {"level": "warning", "logger": "mcp-sse-bridge", "data": _STATE_LOST}
+            self.audience.notified(Message.of("notifications/message", warning))
+
+    def _connect_if_wanted(self) -> None:
+        if waiting := self._calls_in(CallState.WAITING):
+            self._connect(waiting[0].credentials)
+        self.stay_connected()
+
+    def evict(self) -> None:
+        self._drop_connection(_State.RESTING)
+
+    def _drop_connection(self, state: ConversationState) -> None:
+        self._credentials, self.connection = self.credentials, None
+        self._task_tokens.clear()
+        if self.state is _State.CONNECTED:
+            self._move(state)
+
+    def closed(self, connection: Connection, previous: ConnectionState) -> None:
+        upstream, failure = self.upstream, connection.failure
+        assert failure is not None
+        if connection is self.connection:
+            self._drop_connection(_State.IDLE)
+            if previous is not ConnectionState.CLOSING:
+                liveness.learn_from_loss(connection, previous)
+                log.warning("connection lost", upstream=upstream.label, cause=str(failure))
+                steady = upstream.clock.now - connection.opened_at > _STEADY_SECONDS
+                self._failures = 0 if steady else self._failures + 1
+        for call in list(self.calls.values()):
+            if call.connection is not connection or call.state is CallState.ENDED:
+                continue
+            if call.state is CallState.POSTING:
+                call.doubt(_POST_GRACE_SECONDS, self._resolve)
+            else:
+                self._resolve(call)
+        self.questions.withdraw_all(failure)
+        self._connect_if_wanted()
+
+    # Sending a call, and what becomes of it when that fails.
+
+    def _send(self, call: Call) -> None:
+        call.id = self.upstream.core.new_id()
+        self.calls[call.id] = call
+        if self.state is _State.CLOSED:
+            call.end(Failure("session_closed", "the session was closed"))
+        elif self.connection is None:
+            self._connect(call.credentials)
+        elif self.connection.state is ConnectionState.READY:
+            self._post(call, self.connection)
+
+    def _post_waiting(self) -> None:
+        for call in list(self.calls.values()):
+            if call.state is CallState.WAITING and self.connection and self.connection.state is ConnectionState.READY:
+                self._post(call, self.connection)
+
+    def _post(self, call: Call, connection: Connection) -> None:
+        assert self.greeting is not None
+        if call.goal is Goal.CONNECTION:
+            call.end(_NOTHING)
+        elif revisions.INTRODUCED_IN.get(call.method, "") > self.greeting.revision:
+            text = f"{call.method} belongs to a later revision than the server's"
+            call.end(Failure("method_not_found", text) if call.goal is Goal.RESPONSE else _NOTHING)
+        elif call.method == "resources/subscribe" and not self.setup.has_room_for(call.message):
+            call.end(Failure("invalid_params", "the subscribed URIs would exceed 256 KiB"))
+        else:
+            call.move(CallState.POSTING)
+            call.connection = connection
+            call.post = connection.post(call.encode(), call.credentials, partial(self._posted, call))
+            self.upstream.core.connections.touch(connection)
+
+    def _posted(self, call: Call, failure: Failure | None) -> None:
+        call.post = None
+        if call.state is CallState.ENDED:
+            return
+        if failure:
+            self._refused(call, failure)
+        elif call.goal is Goal.ACCEPTANCE:
+            call.end(_NOTHING)
+        elif call.state is CallState.IN_DOUBT:
+            self._resolve(call)
+        else:
+            call.arrived()
+            call.sink.accepted()
+
+    def _refused(self, call: Call, failure: Failure) -> None:
+        connection = call.connection
+        assert connection is not None
+        if liveness.is_suspicious(failure):
+            self._check_liveness(connection, call.credentials)
+        blocked = self.upstream.clock.now - call.started > _BLOCKING_POST_SECONDS
+        if may_have_arrived(failure) and not connection.failure and (blocked or call.state is not CallState.POSTING):
+            # A proxy gave up on a POST that blocks until its tool ends. The stream will bring the result.
+            call.arrived()
+            return
+        call.refusal = failure
+        if liveness.is_suspicious(failure) and connection.checking and not connection.failure:
+            call.doubt(liveness.VERDICT_SECONDS, self._resolve)
+        else:
+            self._resolve(call)
+
+    def _check_liveness(self, connection: Connection, credentials: Credentials) -> None:
+        def checked() -> None:
+            for call in list(self.calls.values()):
+                if call.state is CallState.IN_DOUBT and call.connection is connection and call.refusal:
+                    self._resolve(call)
+
+        # A ping deadlocks `mcp` 1.2 while that awaits an answer.
+        if connection is self.connection and not (connection.checking or connection.failure or self.questions.open):
+            liveness.LivenessCheck(connection, credentials, checked).start()
+
+    def _resolve(self, call: Call) -> None:
+        """Its POST has failed, or its stream has ended, or both: send it again if that is safe, and else end it."""
+        assert call.connection is not None
+        refusal, loss = call.refusal, call.connection.failure
+        # Some servers say 401 for a connection that they have forgotten.
+        failure = loss if loss and (refusal is None or refusal.about_credentials) else refusal
+        assert failure is not None
+        harmless = call.method in revisions.READS and bool(loss or call.may_have_run)
+        if call.repeatable and (failure.unsent or harmless):
+            del self.calls[call.id]
+            call.start_over()
+            self._send(call)
+        elif call.may_have_run:
+            text = f"{failure} The request may or may not have run."
+            self.cancel(call, Failure(failure.reason, text, **failure.data))
+        else:
+            call.end(failure)
+
+    def _expired(self, call: Call) -> None:
+        if call.goal is Goal.RESPONSE:
+            timeout = self.upstream.settings.request_timeout
+            what = f"sent neither result nor progress for {timeout:g} s (--request-timeout), so the call was cancelled."
+        else:
+            what = f"did not answer in time (--connect-timeout). {self.upstream.advice}"
+        self.cancel(call, self.upstream.failure("upstream_timeout", what))
+        if call.connection:
+            self._check_liveness(call.connection, call.credentials)
+
+    # From the server.
+
+    def replied(self, request_id: int, outcome: Outcome) -> None:
+        call = self.calls.get(request_id)
+        if call is None:
+            return
+        if (call.token or call.method in revisions.SETTERS) and isinstance(outcome, Message) and not outcome.error:
+            self._remember(call)
+        call.end(outcome)
+
+    def _remember(self, call: Call) -> None:
+        if call.method in revisions.SETTERS:
+            self.setup.remember(call.message)
+        elif call.token and "task" in call.message.params:
+            self._task_tokens[call.id] = call.token
+            if len(self._task_tokens) > self.upstream.settings.max_calls:
+                del self._task_tokens[next(iter(self._task_tokens))]
+
+    def received(self, connection: Connection, message: Message) -> None:
+        if message.id:
+            self._ask(Question(connection, message))
+        elif message.method == "notifications/progress":
+            self._progress(message)
+        elif message.method == "notifications/cancelled":
+            self.questions.cancelled(message)
+        else:
+            self.audience.notified(message)
+
+    def _progress(self, message: Message) -> None:
+        token = jsonrpc.our_id(message.params.get("progressToken"))
+        if call := self.calls.get(token):
+            call.heard_progress()
+            if call.token:
+                call.sink.progressed(message.encode_params(progressToken=call.token))
+        elif token in self._task_tokens:
+            params = {**message.params, "progressToken": self._task_tokens[token]}
+            self.audience.notified(Message.of(message.method, params))
+
+    def _ask(self, question: Question) -> None:
+        # The old transport does not say which call a question belongs to, so it may be any that was sent.
+        for call in self.calls.values():
+            call.pause()
+        self.questions.add(question)
+        if len(self.questions.open) > self.upstream.settings.max_calls:
+            self.questions.refuse(question, Failure("at_capacity", "the client already owes --max-calls answers"))
+        else:
+            self.audience.questioned(question)
+
+    def _resume_calls(self) -> None:
+        for call in self._calls_in(CallState.PAUSED):
+            call.resume()

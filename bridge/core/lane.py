@@ -1,0 +1,188 @@
+"""A conversation for requests that have no session, and the routing of what its server says."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Raw
+
+from bridge.core.call import CallState
+from bridge.core.caller import Caller, Credentials
+from bridge.core.clock import NO_TIMER
+from bridge.core.conversation import Conversation
+from bridge.core.handshake import Greeting, Setup
+from bridge.core.question import Question
+from bridge.core.sessionless import SessionlessRequest
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.wire import rawjson, revisions
+from bridge.wire.message import Message, Outcome
+
+# A client that listens again within this time keeps its subscriptions.
+PRUNE_SECONDS = 1.0
+
+
+class Watcher(Protocol):
+    """Takes list changes, and the updates of its `uris`."""
+
+    uris: set[str]
+
+    @property
+    def listening(self) -> bool: ...
+
+    def changed(self, message: Message) -> None: ...
+
+    def stop(self) -> None:
+        """The lane can deliver no more."""
+
+
+class Lane:
+    """The audience of its conversation. The pool owns it, and counts its loans.
+
+    A log or a question reaches a request only while that is the lane's one user.
+    """
+
+    def __init__(self, upstream: Upstream, siblings: list["Lane"], setup: Setup, caller: Caller, common: bool) -> None:
+        self.upstream = upstream
+        self.siblings = siblings  # all of the caller's lanes
+        self.common = common  # to many callers, so that no log or question can be attributed
+        self.conversation = Conversation(upstream, self, setup, caller)
+        self.requests: dict[SessionlessRequest, None] = {}
+        self.watchers: dict[Watcher, None] = {}
+        self.users = 0
+        self.watches = 0  # loans that leave the lane to others
+        self.reserved = False  # for its one user
+        self.last_used = upstream.clock.now
+        self._prune_timer = NO_TIMER
+
+    @property
+    def listening(self) -> bool:
+        return any(watcher.listening for watcher in self.watchers)
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self.users or self.watches)
+
+    @property
+    def unused(self) -> bool:
+        return not (self.pinned or self.watchers)
+
+    def run(self, request: SessionlessRequest) -> None:
+        """Start a request's call, once the server sends logs of the level that it wants."""
+        conversation, call = self.conversation, request.call
+        levels, setup = revisions.LOG_LEVELS, conversation.setup
+        request.conversation, self.requests[request] = conversation, None
+        has_level = not request.level or setup.level in levels[: levels.index(request.level) + 1]
+        if has_level or not self.reserved:
+            conversation.start(call)
+            return
+
+        def greeted(outcome: Greeting | Failure) -> None:
+            if isinstance(outcome, Greeting) and outcome.declares("logging"):
+                self._set("logging/setLevel", {"level": request.level}, call.credentials, level_set)
+            else:
+                go_on(outcome)
+
+        def level_set(outcome: bool | Failure) -> None:
+            if not isinstance(outcome, Failure):
+                setup.level = request.level  # also if it was refused, so that it is not asked for with every call
+            go_on(outcome)
+
+        def go_on(outcome: object) -> None:
+            if isinstance(outcome, Failure):
+                call.end(outcome)
+            elif call.state is CallState.NEW:
+                conversation.start(call)
+
+        conversation.greet(call.credentials, greeted)
+
+    def subscribe(self, uri: Raw, credentials: Credentials, done: Callable[[bool | Failure], object]) -> None:
+        self._set("resources/subscribe", {"uri": uri}, credentials, done)
+
+    def _set(
+        self, method: str, params: object, credentials: Credentials, done: Callable[[bool | Failure], object]
+    ) -> None:
+        """`done` hears whether the server agreed, or why it could not be asked."""
+
+        def ended(outcome: Outcome) -> None:
+            if isinstance(outcome, Failure):
+                done(False if outcome.reason == "upstream_refused" else outcome)
+            else:
+                done(not outcome.error)
+
+        self.conversation.request(Message.of(method, params), credentials, ended)
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self.watchers.pop(watcher, None)
+        if watcher.uris:
+            self.prune_soon()
+
+    def prune_soon(self) -> None:
+        """Unsubscribe from what nobody watches any more."""
+        self._prune_timer = self._prune_timer or self.upstream.clock.after(PRUNE_SECONDS, self._prune)
+
+    def _prune(self) -> None:
+        conversation = self.conversation
+        subscriptions = conversation.setup.subscriptions
+        if not conversation.connection:
+            for name in subscriptions.keys() - self._wanted():
+                del subscriptions[name]
+        elif unwanted := subscriptions.keys() - self._wanted():
+            uri = Raw(subscriptions.pop(name := unwanted.pop()))
+
+            def unsubscribed(_: object) -> None:
+                if name in self._wanted():  # a subscribe may have overtaken that
+                    self.subscribe(uri, conversation.credentials, lambda _: self._prune())
+                else:
+                    self._prune()
+
+            self._set("resources/unsubscribe", {"uri": uri}, conversation.credentials, unsubscribed)
+
+    def _wanted(self) -> set[str]:
+        return {uri for watcher in self.watchers for uri in watcher.uris}
+
+    def close(self, failure: Failure) -> None:
+        self.conversation.close(failure)
+        for watcher in list(self.watchers):
+            watcher.stop()
+        self._prune_timer.cancel()
+
+    # From the conversation.
+
+    @property
+    def only_request(self) -> SessionlessRequest | None:
+        """The one request that a log or a question must belong to."""
+        request = None if self.common or self.users != 1 else next(iter(self.requests), None)
+        return request if request and request.call.state is not CallState.NEW else None
+
+    def notified(self, message: Message) -> None:
+        if message.method in revisions.LIST_CHANGES.values():
+            for watcher in [watcher for lane in self.siblings for watcher in lane.watchers]:
+                watcher.changed(message)
+        elif message.method == "notifications/resources/updated":
+            uri = rawjson.text(message.params.get("uri"))
+            for watcher in self.watchers:
+                if any(_covers(subscribed, uri) for subscribed in watcher.uris):
+                    watcher.changed(message)
+        elif self.reserved and (request := self.only_request):
+            if message.method == "notifications/message":
+                request.logged(message)
+            elif message.method not in revisions.REMOVED:
+                request.progressed(message.encode())
+
+    def questioned(self, question: Question) -> None:
+        request = self.only_request
+        if request and request.call.method in revisions.MAY_ASK:
+            request.questioned(question)
+        else:
+            failure = Failure("client_unavailable", "no client can be asked this at present")
+            self.conversation.questions.refuse(question, failure)
+
+    def withdrawn(self, question: Question, cancellation: Message) -> None:
+        for request in self.requests:
+            request.withdrawn(question)
+
+
+def _covers(subscribed: str, updated: str) -> bool:
+    """An update may name a part of the resource that was subscribed to."""
+    rest = updated.removeprefix(subscribed)
+    return updated.startswith(subscribed) and (subscribed.endswith("/") or rest[:1] in ("", "/", "#", "?"))

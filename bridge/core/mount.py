@@ -1,0 +1,75 @@
+"""An upstream as clients see it, under one path."""
+
+from functools import partial
+
+from bridge.core.caller import Caller
+from bridge.core.pool import Loan, Pool, Use
+from bridge.core.registry import Registry
+from bridge.core.sessionless import Parking, SessionlessRequest
+from bridge.core.stream import Buffer, Form, Reader, Stream
+from bridge.core.subscription import Subscription
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.wire import rawjson, revisions, stateless
+from bridge.wire.message import Message
+
+
+class Mount:
+    """Everything that is kept for the clients of one upstream, and the way in for those that have no session."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
+        self.settings = upstream.settings
+        self.prefix = f"/{upstream.name}" if upstream.name else ""
+        self.pool = Pool(upstream)
+        self.registry = Registry(self.pool)
+        self.parking: Parking = {}
+
+    @property
+    def busy(self) -> bool:
+        """Some call has not ended, or not been fetched."""
+        in_sessions = any(session.outbox.calls or session.opening for session in self.registry.sessions.values())
+        return in_sessions or bool(self.parking) or any(lane.users for lane in self.pool.lanes)
+
+    def call(
+        self, requests: list[Message], caller: Caller, profile: stateless.Profile | None, form: Form, reader: Reader
+    ) -> Stream:
+        """Without a `profile`, the requests are of 2025, under --sessions never."""
+        stream = Stream(Buffer(self.upstream), [request.id for request in requests], form)
+        stream.attach(reader, streaming=False)
+        for request in requests:
+            if profile is None and request.method in revisions.NEEDS_SESSION:
+                text = f"{request.method[:80]} needs a session (--sessions never)"
+                stream.respond(request.id, Failure("method_not_found", text))
+            else:
+                self.pool.run(SessionlessRequest(request, caller, stream, self.parking, profile))
+        return stream
+
+    def resume(self, retry: Message, caller: Caller, form: Form, reader: Reader) -> Stream:
+        """A client has come back with answers."""
+        parked = self.parking.get(rawjson.text(retry.params["requestState"]))
+        if parked is None or not parked.is_repeated_by(retry, caller):
+            text = "requestState is unknown, used or expired, or belongs to another request. Start over without it."
+            raise Failure("invalid_params", text)
+        stream = Stream(parked.stream.buffer, [retry.id], form)
+        stream.attach(reader, streaming=False)
+        parked.resume(retry, caller, stream)
+        return stream
+
+    def listen(self, request: Message, caller: Caller, profile: stateless.Profile, reader: Reader) -> Stream:
+        stream = Stream(Buffer(self.upstream), [request.id], "sse")
+        subscription = Subscription(request, caller.credentials, stream)
+        stream.attach(reader, streaming=False)
+        loan = Loan(caller, profile.initialize_params, Use.WATCH)
+        subscription.on_end = partial(self.pool.give_back, loan)
+        self.pool.borrow(loan, subscription.open)
+        return stream
+
+    def close(self) -> None:
+        text = "the bridge shut down before the call ended (--drain-timeout). The request may or may not have run."
+        failure = Failure("shutting_down", text)
+        failure.status = 502  # a 503 would invite a second run
+        for parked in list(self.parking.values()):
+            parked.abandon(failure)
+        self.pool.close(failure)
+        self.registry.close(failure)

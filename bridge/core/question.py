@@ -1,0 +1,95 @@
+"""The server's requests to the client: sampling, elicitation, roots."""
+
+from collections.abc import Callable
+
+from msgspec import Raw
+
+from bridge.core.caller import Credentials
+from bridge.core.clock import NO_TIMER
+from bridge.core.connection import Confirm, Connection, ignore
+from bridge.errors import Failure
+from bridge.wire import message as jsonrpc
+from bridge.wire.message import Message, Outcome
+
+
+class Question:
+    """The client sees it under a new id, so that an answer can never reach a later connection."""
+
+    __slots__ = ("connection", "id", "message", "timer")
+
+    def __init__(self, connection: Connection, message: Message) -> None:
+        self.id = connection.upstream.core.new_id()
+        self.connection = connection
+        self.message = message
+        self.timer = NO_TIMER
+
+
+class Questions:
+    """Those that one conversation's client owes an answer to. Each is answered, refused or withdrawn, once.
+
+    `withdrawn` hears of a question that needs no answer any more, and `all_settled` that none is left.
+    """
+
+    __slots__ = ("_all_settled", "_withdrawn", "open")
+
+    def __init__(self, withdrawn: Callable[[Question, Message], None], all_settled: Callable[[], None]) -> None:
+        self.open: dict[int, Question] = {}
+        self._withdrawn = withdrawn
+        self._all_settled = all_settled
+
+    def add(self, question: Question) -> None:
+        upstream = question.connection.upstream
+        timeout = upstream.settings.input_timeout
+
+        def expired() -> None:
+            text = f"the client did not answer within {timeout:g} s (--input-timeout)"
+            self.refuse(question, Failure("input_timeout", text))
+            self._withdrawn(question, Message.of("notifications/cancelled", {"reason": text}))
+
+        self.open[question.id] = question
+        question.timer = upstream.clock.after(timeout, expired)
+
+    def answer(self, question: Question, answer: Outcome, credentials: Credentials, confirm: Confirm = ignore) -> None:
+        connection, body = question.connection, jsonrpc.response(question.message.id, answer)
+
+        def delivered(failure: Failure | None) -> None:
+            if failure is None or connection.failure:
+                confirm(None)
+            elif failure.about_credentials:
+                if isinstance(answer, Message):
+                    self.add(question)  # the client may refresh its token and answer again
+                confirm(failure)
+            else:
+                # The server must not wait for ever. A second answer does no harm, unlike a second call.
+                refused = failure.reason == "upstream_refused"
+                connection.deliver(
+                    jsonrpc.error(question.message.id, failure) if refused else body, credentials, confirm
+                )
+
+        if self._settle(question):
+            connection.deliver(body, credentials, delivered)
+        else:
+            confirm(None)
+
+    def refuse(self, question: Question, failure: Failure) -> None:
+        self.answer(question, failure, question.connection.credentials)
+
+    def cancelled(self, cancellation: Message) -> None:
+        """The server has cancelled one of them."""
+        server_id = cancellation.params.get("requestId", Raw())
+        for question in list(self.open.values()):
+            if jsonrpc.same_id(question.message.id, server_id) and self._settle(question):
+                self._withdrawn(question, cancellation)
+
+    def withdraw_all(self, failure: Failure) -> None:
+        for question in list(self.open.values()):
+            if self._settle(question):
+                self._withdrawn(question, Message.of("notifications/cancelled", {"reason": str(failure)}))
+
+    def _settle(self, question: Question) -> bool:
+        if self.open.pop(question.id, None) is None:
+            return False
+        question.timer.cancel()
+        if not self.open:
+            self._all_settled()
+        return True

@@ -1,0 +1,286 @@
+"""What an Mcp-Session-Id names, or the stream of a client on /sse."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from msgspec import structs
+
+from bridge.core.call import Call, Goal
+from bridge.core.caller import NO_CREDENTIALS, Caller, Credentials
+from bridge.core.connection import Confirm, ignore
+from bridge.core.conversation import Conversation
+from bridge.core.handshake import OWN_PARAMS, Greeting, Setup
+from bridge.core.outbox import Outbox
+from bridge.core.question import Question
+from bridge.core.record import Record, binding_of, key_of
+from bridge.core.stream import Event, Kind, Reader, Stream
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.logs import log
+from bridge.wire import message as jsonrpc
+from bridge.wire import rawjson, revisions
+from bridge.wire.event_id import EventId
+from bridge.wire.message import Message, Outcome
+
+STREAMABLE, OLD_TRANSPORT = "streamable-http", "sse"
+GiveUp = Callable[[], None]
+
+
+class Keeper(Protocol):
+    """The registry of a session."""
+
+    def used(self, session: "Session", *, for_calls: bool = False) -> None: ...
+
+    def save(self, session: "Session") -> None: ...
+
+
+class Session:
+    """A conversation, the client's streams, and who may use them. A registry owns it, and decides when it ends."""
+
+    revision = ""  # empty until `initialize` has been answered
+    client_name = ""
+    opening = False  # `initialize` is under way
+
+    def __init__(self, upstream: Upstream, session_id: str, caller: Caller, transport: str, keeper: Keeper) -> None:
+        self.upstream = upstream
+        self.id = session_id
+        self.key = key_of(session_id)
+        self.transport = transport
+        self.share = caller.share
+        self.binding = binding_of(session_id, caller)
+        self.trusted: Credentials | None = caller.credentials  # what the upstream has accepted for this session
+        self.last_used = upstream.clock.now
+        self.created = self.last_used + upstream.clock.unix_offset
+        self.outbox = Outbox(upstream, 1, self._refuse)
+        self.conversation = Conversation(upstream, self.outbox, Setup(OWN_PARAMS), caller)  # until `initialize`
+        self._keeper = keeper
+        self._strength = caller.credentials.strength
+        self._query = caller.credentials.query
+
+    @property
+    def name(self) -> str:
+        """For logs and listings."""
+        return self.key[:8]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.outbox.calls or self.opening or self.conversation.questions.open)
+
+    @property
+    def movable(self) -> bool:
+        """Another replica could take it over. A session of the old transport ends with its stream."""
+        return bool(self.revision) and self.transport != OLD_TRANSPORT
+
+    def log(self, event: str, **fields: object) -> None:
+        log.info(event, upstream=self.upstream.label, session=self.name, **fields)
+
+    def touch(self) -> None:
+        self._keeper.used(self)
+
+    # Who may use it.
+
+    def caller_for(self, caller: Caller) -> Caller:
+        """On the old transport, the query that counts is that of the stream's URL."""
+        if self.transport != OLD_TRANSPORT:
+            return caller
+        return structs.replace(caller, credentials=replace(caller.credentials, query=self._query))
+
+    def check_credentials(self, credentials: Credentials, messages: list[Message], done: Confirm) -> GiveUp | None:
+        """Changed credentials must satisfy the upstream before they get anything that the session holds."""
+        if credentials.strength < self._strength:
+            failure = Failure("unauthorized", "the session was opened with credentials, and this request has none")
+            failure.challenge = "Bearer"
+            raise failure
+        # The upstream judges an answer itself, and `mcp` 1.2 deadlocks at a ping while it waits for one.
+        if not self.revision or (messages and not any(message.method for message in messages)):
+            done(None)
+            return None
+
+        def judged(outcome: Outcome) -> None:
+            if isinstance(outcome, Failure):
+                done(outcome)
+            else:
+                self.trusted = credentials
+                done(None)
+
+        self.touch()
+        ping = Message(rawjson.members(jsonrpc.notification("ping", id=1)))
+        return self.conversation.request(ping, credentials, judged, Goal.ACCEPTANCE)
+
+    # From the client.
+
+    def initialize(self, request: Message, caller: Caller, done: Callable[[bytes | Failure], object]) -> GiveUp:
+        """`done` gets the response. After a failure, a client of the old transport may try again."""
+        if self.revision or self.opening or self.outbox.closed:
+            raise Failure("invalid_request", "this session is past its `initialize`")
+
+        def greeted(outcome: Greeting | Failure) -> None:
+            self.opening = False
+            if isinstance(outcome, Failure):
+                self._leave_conversation(outcome)
+                done(outcome)
+                return
+            self.trusted, self._strength = caller.credentials, caller.credentials.strength
+            self.revision = revisions.agree(rawjson.text(request.params.get("protocolVersion")))
+            self.client_name = jsonrpc.client_name(request.params.get("clientInfo"))
+            self.log("session opened", client=self.client_name, revision=self.revision, transport=self.transport)
+            done(jsonrpc.result(request.id, {**self._offer(outcome), "protocolVersion": self.revision}))
+
+        self._join_conversation(bytes(request.fields.get("params", b"{}")), caller)
+        self.opening = True
+        return self.conversation.greet(caller.credentials, greeted)
+
+    def call(self, request: Message, credentials: Credentials, stream: Stream, judged: Confirm | None = None) -> Call:
+        """`judged` hears once whether the upstream denies the credentials. It returns true if it tells the client."""
+        self._keeper.used(self, for_calls=True)
+        call = Call(self.upstream, request, credentials, _Reply(self, stream, judged))
+        limit = self.upstream.settings.max_calls
+        if len(self.outbox.calls) >= limit:
+            text = f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
+            call.end(Failure("at_capacity", text))
+        else:
+            self.outbox.calls[call] = stream
+            if stream.unanswered is not None:
+                stream.on_cut += (call.outlive_request,)  # a dropped POST does not cancel its calls
+            self._start(call)
+        return call
+
+    def tell(self, message: Message, credentials: Credentials, done: Confirm) -> GiveUp | None:
+        """Pass on a notification or an answer."""
+        self.touch()
+        if not message.method and (question := self.conversation.questions.open.get(jsonrpc.our_id(message.id))):
+            self.outbox.answered(question)
+            self.conversation.answer(question, message, credentials, done)
+            return None
+        if message.method and self._forwards(message.method):
+
+            def delivered(outcome: Outcome) -> None:
+                done(outcome if isinstance(outcome, Failure) else None)
+
+            return self.conversation.request(message, credentials, delivered, Goal.ACCEPTANCE)
+        if message.method == "notifications/cancelled":
+            self._cancel(message)
+        done(None)
+        return None
+
+    def listen(self, last: EventId | None, reader: Reader) -> Stream:
+        if self.outbox.closed:
+            raise Failure("session_closed", "the session has ended")
+        self.touch()
+        stream = self.outbox.listen(last, reader)
+        if stream.unanswered is None:
+            stream.on_cut = (self.touch,)  # its idle time counts from the end of the stream
+        if self.revision:
+            self.conversation.stay_connected()
+        return stream
+
+    def _cancel(self, notice: Message) -> None:
+        request_id = notice.params.get("requestId", b"")
+        # Of several calls with one id, the oldest is the likeliest to have been given up.
+        for call in self.outbox.calls:
+            if jsonrpc.same_id(call.message.id, request_id):
+                # The stream must end with a response: clients resume one that merely closes, for ever.
+                self.conversation.cancel(call, Failure("cancelled", "the client cancelled the request"), notice)
+                return
+
+    def _refuse(self, question: Question, failure: Failure) -> None:
+        self.conversation.questions.refuse(question, failure)
+
+    def close(self, failure: Failure) -> None:
+        self._leave_conversation(failure)
+        self.outbox.close()
+
+    # What differs for a session on a conversation that is not its own.
+
+    def _join_conversation(self, initialize_params: bytes, caller: Caller) -> None:
+        self.conversation = Conversation(self.upstream, self.outbox, Setup(initialize_params), caller)
+
+    def _offer(self, greeting: Greeting) -> Mapping[str, object]:
+        return greeting.members
+
+    def _start(self, call: Call) -> None:
+        self.conversation.start(call)
+
+    def _forwards(self, notification: str) -> bool:
+        """The conversation sends its own `initialized`, and a cancel under the server's id."""
+        return notification not in ("notifications/initialized", "notifications/cancelled")
+
+    def call_ended(self, call: Call) -> None:
+        self.outbox.calls.pop(call, None)
+        self.last_used = self.upstream.clock.now
+        if call.method in revisions.SETTERS:
+            self._keeper.save(self)
+
+    def rest(self) -> None:
+        """It has been unused for --idle-timeout."""
+        if self.conversation.connection:
+            self.log("session idle")
+            self.conversation.disconnect()
+
+    def _leave_conversation(self, failure: Failure) -> None:
+        self.conversation.close(failure)
+
+    # For the store.
+
+    def record(self) -> Record:
+        setup = self.conversation.setup
+        return Record(
+            epoch=self.outbox.epoch,
+            upstream=self.upstream.name,
+            transport=self.transport,
+            revision=self.revision,
+            client=self.client_name,
+            binding=self.binding,
+            demands=self._strength,
+            created=self.created,
+            level=setup.level,
+            hello=setup.initialize_params if self.revision else b"",
+            subscriptions=b"\n".join(setup.subscriptions.values()),
+        )
+
+    def restore(self, record: Record, caller: Caller) -> None:
+        self.revision, self.client_name, self.created = record.revision, record.client, record.created
+        self._strength, self.trusted = record.demands, None if record.demands else NO_CREDENTIALS
+        self.outbox.epoch = record.epoch
+        self._join_conversation(record.hello, caller)
+        self.conversation.had_connection = True
+        self.conversation.setup.level = record.level
+        self.conversation.setup.subscriptions = {rawjson.text(uri): uri for uri in record.subscriptions.splitlines()}
+        self.log("session adopted", epoch=record.epoch)
+
+
+class _Reply:
+    """The sink of a session's call."""
+
+    __slots__ = ("_judged", "_session", "_stream")
+
+    def __init__(self, session: Session, stream: Stream, judged: Confirm | None) -> None:
+        self._session = session
+        self._stream = stream
+        self._judged = judged
+
+    def accepted(self) -> None:
+        self._stream.accepted()
+        if self._judged:
+            self._judge(None)
+
+    def progressed(self, notification: bytes) -> None:
+        if self._stream.form != "json":
+            self._stream.push(Event(Kind.NOTIFICATION, notification))
+        elif gets := self._session.outbox.gets:
+            gets[-1].push(Event(Kind.NOTIFICATION, notification))
+
+    def ended(self, call: Call, outcome: Outcome) -> None:
+        failure = outcome if isinstance(outcome, Failure) else None
+        denied = self._judged and self._judge(failure if failure and failure.status in (401, 403) else None)
+        # On the old transport no POST waits for the end of a cancelled call.
+        unwanted = failure and failure.reason == "cancelled" and self._session.transport == OLD_TRANSPORT
+        if not (denied or unwanted):
+            self._stream.respond(call.message.id, outcome)
+        self._session.call_ended(call)
+
+    def _judge(self, denial: Failure | None) -> bool:
+        """Whether a denial has reached the client this way."""
+        judged, self._judged = self._judged or ignore, None
+        return bool(judged(denial) and denial)

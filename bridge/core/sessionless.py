@@ -1,0 +1,211 @@
+"""The call of a client that has no session. If the server asks something, it spans several HTTP requests."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from msgspec import Raw
+
+from bridge.core.call import Call, CallState, progress_token
+from bridge.core.caller import Caller
+from bridge.core.clock import NO_TIMER
+from bridge.core.connection import ignore
+from bridge.core.conversation import Conversation
+from bridge.core.question import Question
+from bridge.core.stream import Event, Kind, Stream
+from bridge.errors import Failure
+from bridge.wire import message as jsonrpc
+from bridge.wire import rawjson, revisions, stateless
+from bridge.wire.message import Message, Outcome
+
+# Questions that come this close together share a round.
+ROUND_SECONDS = 0.025
+
+# Parked requests by their `requestState`, a random handle that works once.
+Parking = dict[str, "SessionlessRequest"]
+
+
+class SessionlessRequest:
+    """The sink of such a call. Without a `profile`, the client is of 2025 and cannot be asked anything.
+
+    A question parks the request: the client gets `input_required`, and its retry takes the call over.
+    """
+
+    # Few requests are ever asked anything, so these stay with the class until one is.
+    parked_at: float | None = None
+    _handle = ""
+    _held = 0  # bytes charged to the budget while it is parked
+    _outcome: Outcome | None = None  # if it came while the request was parked
+    _timer = NO_TIMER  # closes the round, or ends the parking
+
+    conversation: Conversation | None = None  # once it has been lent one
+    on_end: Callable[[Outcome], None] = staticmethod(ignore)
+
+    def __init__(
+        self, message: Message, caller: Caller, stream: Stream, parking: Parking, profile: stateless.Profile | None
+    ) -> None:
+        self.caller = caller
+        self.profile = profile
+        self.level = stateless.log_level(message) if profile else ""
+        self.call = Call(stream.buffer.upstream, message, caller.credentials, self)
+        self.call.translated = profile is not None
+        self.stream = stream
+        self._parking = parking
+        self._request_id = message.id
+        self._unanswered: dict[str, Question] = {}
+        self._round: dict[str, Question] = {}  # what the client was asked last
+        stream.on_cut += (self._hang_up,)
+
+    # From the client.
+
+    def abandon(self, failure: Failure) -> None:
+        if self.parked_at is not None:
+            self._unpark().close()
+        if self.conversation:
+            self.conversation.cancel(self.call, failure)
+        else:
+            self.call.end(failure)
+
+    def _hang_up(self) -> None:
+        self.abandon(Failure("cancelled", "the client closed the response"))
+
+    def is_repeated_by(self, retry: Message, caller: Caller) -> bool:
+        first = self.call.message
+
+        def same(key: str) -> bool:
+            one, other = retry.params.get(key), first.params.get(key)
+            return one == other or (rawjson.value(one) or None) == (rawjson.value(other) or None)
+
+        mine = caller.identity == self.caller.identity and retry.method == first.method
+        return mine and same(revisions.MAY_ASK[first.method]) and same("arguments")
+
+    def resume(self, retry: Message, caller: Caller, stream: Stream) -> None:
+        assert self.conversation is not None
+        held = self._unpark()
+        self.stream, self._request_id, self.level = stream, retry.id, stateless.log_level(retry)
+        self.call.token, self.call.credentials = progress_token(retry), caller.credentials
+        stream.on_cut += (self._hang_up,)
+        if self.level and stream.takes_events:
+            held.move_to(stream)
+        held.close()
+        if self._outcome:
+            self._deliver(self._outcome)
+            return
+        for key, answer in rawjson.members_or_none(retry.params.get("inputResponses")).items():
+            if key in self._round and self._unanswered.get(key) is self._round[key]:
+                question = self._unanswered.pop(key)
+                self.conversation.answer(question, Message({"result": answer}), caller.credentials, self._answered)
+        if self._unanswered:
+            self._later(ROUND_SECONDS, self._close_round)
+
+    def _answered(self, failure: Failure | None) -> None:
+        if failure and self.conversation:
+            self.conversation.cancel(self.call, failure)
+
+    # From the lane.
+
+    def logged(self, message: Message) -> None:
+        levels, level = revisions.LOG_LEVELS, rawjson.text(message.params.get("level"))
+        wanted = self.profile is None or (self.level and level in levels[levels.index(self.level) :])
+        if wanted and self.stream.takes_events:
+            self.stream.push(Event(Kind.LOG, message.encode()))
+
+    def questioned(self, question: Question) -> None:
+        assert self.conversation is not None
+        asked, questions = question.message, self.conversation.questions
+        if self.profile is None:
+            questions.refuse(question, Failure("client_unavailable", "a client without a session cannot be asked"))
+        elif asked.method not in stateless.QUESTIONS:
+            questions.refuse(question, Failure("method_not_found", "the client has no such method"))
+        elif missing := stateless.missing_capability(asked, self.profile.capabilities):
+            text = f"the server sent {asked.method}, which this client has not declared that it can answer"
+            failure = Failure("missing_capability", text, requiredCapabilities=missing)
+            questions.refuse(question, failure)
+            self.conversation.cancel(self.call, failure)
+        else:
+            key = rawjson.text(asked.id) or asked.id.decode()
+            self._unanswered[key if key not in self._unanswered else f"{key}-{question.id}"] = question
+            if self.parked_at is None:
+                self._later(ROUND_SECONDS, self._close_round)
+
+    def withdrawn(self, question: Question) -> None:
+        self._unanswered = {key: other for key, other in self._unanswered.items() if other is not question}
+
+    # From the call.
+
+    def accepted(self) -> None:
+        # In 2026-07-28 the headers wait even under --reply sse, since some errors need an HTTP status.
+        if self.profile is None:
+            self.stream.accepted()
+
+    def progressed(self, notification: bytes) -> None:
+        if self.parked_at is None and self.stream.takes_events:
+            self.stream.push(Event(Kind.NOTIFICATION, notification))
+
+    def ended(self, call: Call, outcome: Outcome) -> None:
+        if self._unanswered and self.conversation:
+            for question in self._unanswered.values():
+                self.conversation.questions.refuse(question, Failure("client_unavailable", "the call has ended"))
+            self._unanswered = {}
+        if self.parked_at is None:
+            self._timer.cancel()
+            self._deliver(outcome)
+        else:
+            fits = isinstance(outcome, Failure) or self._hold(outcome)
+            self._outcome = outcome if fits else Failure("result_gone", "the result was dropped, at --max-buffered")
+        self.on_end(outcome)
+
+    def _deliver(self, outcome: Outcome) -> None:
+        if self.profile is None or isinstance(outcome, Failure):
+            self.stream.respond(self._request_id, outcome)
+        elif outcome.error:
+            error, failure = stateless.error(self.call.message, outcome.error)
+            data = rawjson.encode({"jsonrpc": "2.0", "id": Raw(self._request_id), "error": error})
+            self.stream.push(Event(Kind.RESPONSE, data, self._request_id, failure))
+        else:
+            try:
+                self._send_result(rawjson.members(outcome.fields["result"]), "complete", outcome.large)
+            except rawjson.MALFORMED:
+                self._deliver(
+                    self.call.upstream.failure("reply_malformed", "sent a result that is not a sound object.")
+                )
+
+    def _send_result(self, content: Mapping[str, Any], kind: str, large: bool = False) -> None:
+        greeting = self.conversation.greeting if self.conversation else None
+        translated = stateless.result(self.call.method, content, greeting.server_info if greeting else None, kind)
+        envelope = jsonrpc.large_result if large else jsonrpc.result
+        self.stream.respond_with(self._request_id, envelope(self._request_id, translated))
+
+    # Rounds.
+
+    def _later(self, seconds: float, action: Callable[[], None]) -> None:
+        self._timer.cancel()
+        self._timer = self.call.upstream.clock.after(seconds, action)
+
+    def _close_round(self) -> None:
+        if self.call.state is CallState.ENDED or not self._unanswered:
+            return
+        upstream = self.call.upstream
+        self._round, self._handle = dict(self._unanswered), upstream.core.new_handle()
+        self._parking[self._handle] = self
+        requests: dict[str, object] = {
+            key: {"method": question.message.method, "params": question.message.fields.get("params", {})}
+            for key, question in self._round.items()
+        }
+        self._send_result({"inputRequests": requests, "requestState": self._handle}, "input_required")
+        self.stream, self.parked_at = Stream(self.stream.buffer, None), upstream.clock.now  # holds logs meanwhile
+        self._hold(self.call.message)
+        timeout = upstream.settings.input_timeout
+        text = f"the client did not come back within {timeout:g} s (--input-timeout)"
+        self._later(timeout, partial(self.abandon, Failure("input_timeout", text)))
+
+    def _hold(self, message: Message) -> bool:
+        self._held += message.size
+        return self.call.upstream.core.budget.charge(message.size)
+
+    def _unpark(self) -> Stream:
+        self._timer.cancel()
+        del self._parking[self._handle]
+        self.call.upstream.core.budget.release(self._held)
+        self.parked_at, self._held = None, 0
+        return self.stream

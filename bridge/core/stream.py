@@ -1,0 +1,370 @@
+"""Messages on their way to a client, and the bounds on how many are held."""
+
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Literal, Protocol
+
+from msgspec import Raw
+
+from bridge.core.clock import NO_TIMER
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.logs import log
+from bridge.wire import message as jsonrpc
+from bridge.wire.large import Encoded
+
+MAX_QUEUED = 8 << 20  # bytes of notifications that a client has not taken yet
+MAX_REPLAY = 2 << 20  # bytes of messages that it has, in case they were lost on the way
+HOLD_SECONDS = 300.0  # for those, and for a result that nobody has come back for
+_OVERHEAD = 256  # what an event costs beyond its bytes
+_RESPONSE_OVERHEAD = 1792  # a response also keeps its call's stream alive
+
+# How a POST is answered: as JSON, as events from the moment that the server accepts it, or as need be.
+Form = Literal["auto", "json", "sse"]
+
+
+class Kind(Enum):
+    NOTIFICATION = auto()
+    LOG = auto()  # a notification that any stream may carry
+    REQUEST = auto()
+    RESPONSE = auto()
+
+
+class Event:
+    """One message in a stream's queue, or in the copies that are kept for resumption."""
+
+    __slots__ = ("answers", "at", "data", "failure", "kind", "sequence", "size", "stream", "weight")
+    stream: "Stream"
+    at: float
+
+    def __init__(self, kind: Kind, data: Encoded, answers: bytes = b"", failure: Failure | None = None) -> None:
+        self.kind = kind
+        self.data = data
+        self.size = len(data) + (_RESPONSE_OVERHEAD if answers else _OVERHEAD)
+        self.answers = answers  # the client's request id
+        self.failure = failure
+        self.sequence = 0  # set when a reader takes it
+        # Its share of MAX_QUEUED. Capped, so that one very large notification still gets through.
+        self.weight = 0 if answers or kind is Kind.REQUEST else min(self.size, MAX_QUEUED // 3)
+
+
+class StreamState(Enum):
+    UNREAD = auto()  # it has no HTTP response, yet or any more
+    UNDECIDED = auto()  # its response has not begun, and may still be one JSON body
+    STREAMING = auto()
+    ENDING = auto()  # nothing will follow what is queued
+    CLOSED = auto()
+
+
+_State = StreamState
+_MOVES = {
+    _State.UNREAD: {_State.UNDECIDED, _State.STREAMING, _State.CLOSED},
+    _State.UNDECIDED: {_State.STREAMING, _State.UNREAD, _State.CLOSED},
+    _State.STREAMING: {_State.ENDING, _State.UNREAD, _State.CLOSED},
+    _State.ENDING: {_State.CLOSED},
+}
+
+
+class Reader(Protocol):
+    """Writes a stream to one HTTP response."""
+
+    def wake(self) -> None:
+        """The stream has changed, or has been quiet for --keepalive."""
+
+
+class Stream:
+    """The messages for one HTTP response. In a session it can outlive that response, and go on in another."""
+
+    def __init__(self, buffer: "Buffer", request_ids: list[bytes] | None, form: Form = "auto", number: int = 0) -> None:
+        self.buffer = buffer
+        self.form = form
+        self.number = number or buffer.next_number()
+        self.state = _State.UNREAD
+        self.unanswered = request_ids  # as far as the client knows; None for a stream without end
+        self.owed = len(request_ids or ())  # responses that have not come yet
+        self.queue: deque[Event] = deque()
+        self.weight = 0
+        self.sole: Encoded | None = None  # a response that is all there is, and so never needs the queue
+        self.reader: Reader | None = None
+        self.resumable = False  # the client has seen an event id
+        self.on_cut: tuple[Callable[[], None], ...] = ()  # called if its response ends before it has finished
+        self._quiet_timer = NO_TIMER
+        buffer.streams[self.number] = self
+
+    def _move(self, state: StreamState) -> None:
+        assert state in _MOVES[self.state], (self.state, state)
+        self.state = state
+        self._wake()
+
+    def _wake(self) -> None:
+        if self.reader:
+            self.reader.wake()
+
+    @property
+    def takes_events(self) -> bool:
+        """It can carry more than responses."""
+        return self.form != "json" and self.state is not _State.CLOSED
+
+    @property
+    def finished(self) -> bool:
+        ending = self.state in (_State.ENDING, _State.CLOSED)
+        return not self.queue and (ending or (self.unanswered is not None and not self.owed))
+
+    # For its reader.
+
+    def attach(self, reader: Reader, *, streaming: bool) -> None:
+        """A reader that it had before is woken, and finds itself replaced."""
+        self._wake()
+        self.reader = reader
+        if self.state is _State.UNREAD:
+            self._move(_State.STREAMING if streaming else _State.UNDECIDED)
+        if not streaming and self.form != "json":
+            self.wait()
+
+    def wait(self) -> None:
+        """The reader has nothing to write. It is woken after --keepalive at the latest."""
+        upstream = self.buffer.upstream
+        seconds = upstream.settings.keepalive
+        due = upstream.clock.now + seconds
+        self._quiet_timer.cancel()
+        # Rounded down, so that thousands of quiet streams share a few wake-ups.
+        self._quiet_timer = upstream.clock.at(due - due % (seconds / 50), self.start_streaming)
+
+    def take(self) -> Event:
+        event = self.queue.popleft()
+        self._weigh(-event.weight)
+        if event.answers and self.unanswered and event.answers in self.unanswered:
+            self.unanswered.remove(event.answers)
+        self.buffer.taken(event)
+        return event
+
+    def detach(self, reader: Reader) -> None:
+        """The reader's response has ended, or was cut."""
+        if self.reader is not reader:
+            return
+        self._quiet_timer.cancel()
+        if self.state in (_State.UNDECIDED, _State.STREAMING):
+            self._move(_State.UNREAD)
+        self.reader, on_cut, self.on_cut = None, self.on_cut, ()
+        self.buffer.detached(self)
+        for action in on_cut if self.owed or self.unanswered is None else ():
+            action()
+
+    # For whoever has messages.
+
+    def push(self, event: Event) -> None:
+        if event.answers:
+            self.owed -= 1
+        if self.state is not _State.CLOSED:
+            self.add(event)
+            self.buffer.grown(event)
+            if event.answers:
+                self._wake()
+            else:
+                self.start_streaming()
+
+    def respond(self, request_id: bytes, outcome: jsonrpc.Outcome) -> None:
+        if isinstance(outcome, Failure):
+            self.push(Event(Kind.RESPONSE, jsonrpc.error(request_id, outcome), request_id, outcome))
+        else:
+            self.respond_with(request_id, outcome.readdressed(Raw(request_id)))
+
+    def respond_with(self, request_id: bytes, data: Encoded) -> None:
+        if self.owed == 1 and self.state is _State.UNDECIDED and self.form != "sse" and not self.queue:
+            self.sole, self.owed = data, 0
+            self._wake()
+        else:
+            self.push(Event(Kind.RESPONSE, data, request_id))
+
+    def accepted(self) -> None:
+        """The upstream has taken a request of this stream."""
+        if self.form == "sse":
+            self.start_streaming()
+
+    def start_streaming(self) -> None:
+        if self.state is _State.UNDECIDED and self.sole is None:
+            self._move(_State.STREAMING)
+        else:
+            self._wake()
+
+    def add(self, event: Event, *, first: bool = False) -> None:
+        """Queue an event that the buffer already counts."""
+        event.stream, event.sequence = self, 0
+        (self.queue.appendleft if first else self.queue.append)(event)
+        self._weigh(event.weight)
+
+    def extract(self, wanted: Callable[[Event], object]) -> list[Event]:
+        """Take some events out of the queue. The buffer still counts them."""
+        found, kept = list[Event](), deque[Event]()
+        for event in self.queue:
+            (found if wanted(event) else kept).append(event)
+        self.queue = kept
+        self._weigh(-sum(event.weight for event in found))
+        return found
+
+    def move_to(self, other: "Stream", kinds: tuple[Kind, ...] = tuple(Kind)) -> None:
+        for event in self.extract(lambda event: event.kind in kinds):
+            other.add(event)
+            other.start_streaming()
+
+    def drop(self, unwanted: Callable[[Event], object]) -> int:
+        dropped = self.extract(unwanted)
+        self.buffer.shrunk(sum(event.size for event in dropped))
+        return len(dropped)
+
+    def end(self) -> None:
+        """Nothing more will come. A reader still gets what is queued."""
+        if self.state is _State.UNREAD:
+            self.close()
+        elif self.state is _State.STREAMING:
+            self._move(_State.ENDING)
+
+    def close(self) -> None:
+        """Nobody will read the rest."""
+        if self.state is not _State.CLOSED:
+            self._move(_State.CLOSED)
+            if self.queue:
+                self.drop(lambda _: True)
+            del self.buffer.streams[self.number]
+
+    def _weigh(self, weight: int) -> None:
+        self.weight += weight
+        self.buffer.weight += weight
+
+
+class Buffer:
+    """Everything that is held for one session, or for one request without a session. It all counts in the budget."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
+        self.streams: dict[int, Stream] = {}
+        self.replay: deque[Event] | tuple[()] = ()  # an empty deque is half a kilobyte
+        self.size = self.weight = self._replay_weight = self._counter = 0
+        self.closed = self._warned = False
+        self._timer = NO_TIMER
+
+    def next_number(self) -> int:
+        """Numbers streams and events alike."""
+        self._counter += 1
+        return self._counter
+
+    def grown(self, event: Event) -> None:
+        upstream = self.upstream
+        event.at = upstream.clock.now
+        upstream.core.budget.holders.add(self)
+        self.size += event.size
+        upstream.core.budget.charge(event.size)
+        if self.weight > MAX_QUEUED:
+            self._drop_notifications(self.weight - MAX_QUEUED * 3 // 4, lambda event: event.weight)
+        if event.stream.reader is None:
+            self.expire_later()
+
+    def shrunk(self, size: int) -> None:
+        self.size -= size
+        self.upstream.core.budget.release(size)
+        if not self.size:
+            self.upstream.core.budget.holders.discard(self)
+
+    def taken(self, event: Event) -> None:
+        event.sequence = self.next_number()
+        if self.closed or not event.stream.resumable:
+            self.shrunk(event.size)
+            return
+        self.replay = self.replay or deque()
+        self.replay.append(event)
+        event.at = self.upstream.clock.now
+        self._replay_weight += _replay_weight(event)
+        while self._replay_weight > MAX_REPLAY:
+            self._forget_oldest()
+        self.expire_later()
+
+    def rewind(self, stream: Stream, after: int) -> None:
+        """Queue again what was written on a stream of this number after the event that the client saw last."""
+        missed = [event for event in self.replay if event.stream.number == stream.number and event.sequence > after]
+        if missed:
+            again = set(missed)
+            self.replay = deque(event for event in self.replay if event not in again)
+        for event in reversed(missed):
+            self._replay_weight -= _replay_weight(event)
+            stream.add(event, first=True)
+            if event.answers and stream.unanswered is not None:
+                stream.unanswered.append(event.answers)
+
+    def shed(self, excess: int, *, responses: bool) -> None:
+        target = self.size - excess
+        while self.replay and self.size > target:
+            self._forget_oldest()
+        self._drop_notifications(self.size - target, lambda event: event.size)
+        if not responses:
+            return
+        for event in [event for stream in self.streams.values() for event in stream.queue]:
+            if event.kind is Kind.RESPONSE and not event.failure and self.size > target:
+                event.failure = Failure("result_gone", "the result was dropped undelivered, at --max-buffered")
+                event.data, before = jsonrpc.error(event.answers, event.failure), event.size
+                event.size = len(event.data) + _RESPONSE_OVERHEAD
+                self.shrunk(before - event.size)
+                self._count_drop("response")
+
+    def close(self) -> None:
+        """Streams with a reader keep what they have, which is each call's last word."""
+        self.closed = True
+        while self.replay:
+            self._forget_oldest()
+        for stream in list(self.streams.values()):
+            stream.end()
+        self._timer.cancel()
+
+    def detached(self, stream: Stream) -> None:
+        """It has lost its reader."""
+        stream.close()
+
+    def event_id(self, stream: Stream, event: Event | None) -> bytes:
+        """Without an event, the id of the stream's present position. Empty if it cannot be resumed."""
+        return b""
+
+    def expire_later(self) -> None:
+        if not (self._timer or self.closed):
+            self._timer = self.upstream.clock.after(HOLD_SECONDS / 5, self._expire)
+
+    def _expire(self) -> None:
+        self._warned = False
+        too_old = self.upstream.clock.now - HOLD_SECONDS
+        while self.replay and self.replay[0].at < too_old:
+            self._forget_oldest()
+        for stream in list(self.streams.values()):
+            # Resuming it later gives an error for each request that the event id names.
+            if not stream.reader and stream.unanswered and not stream.owed and stream.queue[-1].at < too_old:
+                self._count_drop("response")
+                stream.close()
+        if self.replay or any(stream.unanswered and not stream.reader for stream in self.streams.values()):
+            self.expire_later()
+
+    def _forget_oldest(self) -> None:
+        assert self.replay
+        event = self.replay.popleft()
+        self._replay_weight -= _replay_weight(event)
+        self.shrunk(event.size)
+
+    def _drop_notifications(self, excess: int, measure: Callable[[Event], int]) -> None:
+        """The oldest of the fullest streams, until they add up to `excess`."""
+
+        def must_go(event: Event) -> bool:
+            nonlocal excess
+            goes = excess > 0 and event.weight > 0
+            excess -= measure(event) * goes
+            return goes
+
+        for stream in sorted(self.streams.values(), key=lambda stream: -stream.weight):
+            if excess > 0 and stream.weight:
+                self._count_drop("notification", stream.drop(must_go))
+
+    def _count_drop(self, kind: str, count: int = 1) -> None:
+        self.upstream.tally.drops[kind] += count
+        if not self._warned:
+            self._warned = True
+            log.warning("dropping messages that a client has not taken", upstream=self.upstream.label, kind=kind)
+
+
+def _replay_weight(event: Event) -> int:
+    return min(event.size, MAX_REPLAY // 2)

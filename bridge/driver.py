@@ -1,0 +1,80 @@
+"""Runs the core on asyncio: tells it the time, wakes it for its timers, and has its orders carried out."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from bridge.core.process import Core
+from bridge.errors import Failure
+
+T = TypeVar("T")
+
+# Event loops count in milliseconds, and would wake too early again and again for anything shorter.
+_SHORTEST_SLEEP = 0.001
+
+
+class Driver:
+    """Every use of the core that may change it goes inside `with driver:`, which must not hold an `await`.
+
+    `handlers` has a function for each type of order. It only starts the work, and never calls the core itself.
+    """
+
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self.handlers: dict[type, Callable[[Any], object]] = {}
+        self._clock, self._orders = core.clock, core.orders
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
+        self._clock.unix_offset = time.time() - time.monotonic()
+
+    def __enter__(self) -> None:
+        self._clock.now = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        orders = self._orders
+        while orders:
+            order = orders.popleft()
+            self.handlers[type(order)](order)
+        due = self._clock.next_due
+        if due < self._alarm_at:
+            self.stop()
+            delay = due - self._clock.now
+            self._alarm_at = due
+            self._alarm = asyncio.get_running_loop().call_later(max(delay, _SHORTEST_SLEEP * (delay > 0)), self._wake)
+
+    def _wake(self) -> None:
+        self._alarm, self._alarm_at = None, math.inf
+        with self:
+            self._clock.unix_offset = time.time() - self._clock.now
+            self._clock.run_due()
+
+    def stop(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm, self._alarm_at = None, math.inf
+
+    async def wait(self, start: Callable[[Callable[[T | Failure], object]], Callable[[], object] | None]) -> T:
+        """Start something in the core, and wait for its outcome. A Failure is raised.
+
+        `start` gets the function that takes the outcome. It may return one that gives the work up.
+        """
+        future: asyncio.Future[T | Failure] = asyncio.get_running_loop().create_future()
+
+        def done(outcome: T | Failure) -> None:
+            if not future.done():
+                future.set_result(outcome)
+
+        with self:
+            give_up = start(done)
+        try:
+            outcome = await future
+        except asyncio.CancelledError:
+            if give_up:
+                with self:
+                    give_up()
+            raise
+        if isinstance(outcome, Failure):
+            raise outcome
+        return outcome

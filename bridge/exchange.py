@@ -1,0 +1,58 @@
+"""One HTTP request of a client's, and the means to stream its response."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from aiohttp import web
+
+from bridge import cors
+from bridge.core.caller import Caller
+from bridge.core.mount import Mount
+from bridge.core.session import Session
+from bridge.driver import Driver
+from bridge.wire.message import Message
+
+# For a client that takes no bytes at all.
+WRITE_TIMEOUT = 60.0
+
+
+class Exchange:
+    """A request that the guard has let in. It is also the reader of the stream that answers it."""
+
+    body: bytes | bytearray = b""
+    batch = False
+    session: Session | None = None  # set by the gate, if the request names one
+    _woken: asyncio.Future[None] | None = None
+
+    def __init__(self, request: web.Request, caller: Caller, mount: Mount, driver: Driver) -> None:
+        self.request = request
+        self.caller = caller
+        self.mount = mount
+        self.driver = driver
+        self.messages: list[Message] = []
+        self.requests: list[Message] = []  # those of the messages that need a response
+
+    def wake(self) -> None:
+        woken, self._woken = self._woken, None
+        if woken and not woken.done():
+            woken.set_result(None)
+
+    def changed(self) -> asyncio.Future[None]:
+        self._woken = asyncio.get_running_loop().create_future()
+        return self._woken
+
+    def begin(self, response: web.StreamResponse) -> Awaitable[object]:
+        """Start a streamed response. Its headers are gone by the time that the handler returns it."""
+        cors.add_headers(self.request, response)
+        return response.prepare(self.request)
+
+    async def write(self, response: web.StreamResponse, data: bytes) -> None:
+        timer = asyncio.get_running_loop().call_later(WRITE_TIMEOUT, self.abort)
+        try:
+            await response.write(data)
+        finally:
+            timer.cancel()
+
+    def abort(self) -> None:
+        if self.request.transport:
+            self.request.transport.abort()

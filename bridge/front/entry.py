@@ -1,0 +1,84 @@
+"""The one way in for a client's request, whichever front then serves it."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from bridge import cors
+from bridge.core.caller import Caller
+from bridge.core.mount import Mount
+from bridge.errors import Failure
+from bridge.exchange import Exchange
+from bridge.front import oauth, writer
+from bridge.front.bodies import read_body
+from bridge.front.guard import Guard
+from bridge.service.bridge import Bridge
+from bridge.service.gate import Claim, Gate
+from bridge.wire import message as jsonrpc
+
+# Checks a request's form, and says what it needs. It changes nothing.
+Front = Callable[[Exchange], Claim]
+
+
+def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: str) -> Handler:
+    """`resource` is the path that OAuth clients of this front log in to."""
+    gate, driver, core = Gate(bridge), bridge.driver, bridge.core
+
+    def refuse(exchange: Exchange | None, claim: Claim | None, failure: Failure) -> web.Response:
+        if failure.reason != "misdirected":  # routine between replicas
+            mount.upstream.note_refusal(failure)
+        if exchange and claim and claim.excuse and failure.status >= 500:
+            return claim.excuse(exchange, failure)
+        messages = exchange.messages if exchange else []
+        return writer.failed(failure, messages[0].id if len(messages) == 1 and messages[0].method else None)
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        exchange = claim = None
+        try:
+            guard.check_place(request)
+            if request.method == "OPTIONS":
+                return cors.preflight(request)
+            exchange = Exchange(request, guard.identify(request), mount, driver)
+            gate.identify(exchange)
+            if request.method == "POST":
+                exchange.body = body = await read_body(request, mount.settings.max_message, driver)
+                exchange.messages, exchange.batch = jsonrpc.decode_from_client(body), jsonrpc.is_batch(body)
+                exchange.requests = [message for message in exchange.messages if message.is_request]
+            claim = front(exchange)
+            response = None if gate.admits_at_once(exchange, claim) else await gate.admit(exchange, claim)
+            if response is None:
+                response = await claim.serve(exchange)
+        except Failure as failure:
+            response = refuse(exchange, claim, failure)
+        finally:
+            if exchange:
+                with driver:
+                    core.budget.release(len(exchange.body))
+        if response.status in (401, 403):
+            oauth.point_at_bridge(mount.settings, request, response, resource)
+        if core.draining:
+            response.force_close()
+        cors.add_headers(request, response)
+        return response
+
+    return handle
+
+
+def plain_handler(
+    guard: Guard, serve: Callable[[web.Request, Caller], Awaitable[web.Response]], *, admin: bool = False
+) -> Handler:
+    """For the routes that carry no MCP."""
+
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            guard.check_place(request)
+            if request.method == "OPTIONS":
+                return cors.preflight(request)
+            response = await serve(request, guard.identify_operator(request) if admin else Caller())
+        except Failure as failure:
+            response = writer.failed(failure)
+        cors.add_headers(request, response)
+        return response
+
+    return handle

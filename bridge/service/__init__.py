@@ -1,0 +1,1 @@
+"""The process as a whole: its upstreams, its gate, its start and its end."""

@@ -1,0 +1,116 @@
+"""The one object for the process."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+
+from bridge.cluster.store import Store
+from bridge.core.lane import Lane
+from bridge.core.mount import Mount
+from bridge.core.pool import Loan
+from bridge.core.process import Core
+from bridge.core.registry import Write
+from bridge.core.session import Session
+from bridge.core.tally import MARK_SECONDS
+from bridge.core.upstream import Upstream
+from bridge.driver import Driver
+from bridge.errors import UsageError
+from bridge.settings import Settings
+from bridge.upstream.executor import Executor
+
+_POLL_SECONDS = 0.05
+# A replica that drains stays up this long at least, so that the others hear of it.
+_LINGER_SECONDS = 1.5
+
+
+class Bridge:
+    """Joins the core to the event loop, the upstreams and the store. The application starts and closes it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        by_name = settings.by_upstream()
+        self.store = _store(settings)
+        self.core = Core(settings, self.store.id)
+        self.driver = Driver(self.core)
+        self.mounts = {name: Mount(Upstream(self.core, name, own)) for name, own in by_name.items()}
+        self.executor = Executor(self.driver, [mount.upstream for mount in self.mounts.values()])
+        self.driver.handlers[Write] = self.store.write
+
+    def sessions(self) -> Iterator[Session]:
+        return (session for mount in self.mounts.values() for session in mount.registry.sessions.values())
+
+    async def start(self) -> None:
+        self.executor.start()
+        with self.driver:
+            self._mark_time()
+        await self.store.start(self.sessions, self._let_go)
+
+    async def close(self) -> None:
+        await self.store.close()
+        await self.executor.close()
+        self.driver.stop()
+
+    async def drain(self) -> None:
+        """Take no new work, let calls finish, and fail the rest by name. aiohttp would wait minutes for streams."""
+        self.core.draining = True
+        loop = asyncio.get_running_loop()
+        linger_until = loop.time() + (_LINGER_SECONDS if self.store.any_peer() else 0)
+
+        def busy() -> bool:
+            with self.driver:
+                for mount in self.mounts.values() if self.store.shared else ():
+                    mount.registry.release_idle()
+            return any(mount.busy for mount in self.mounts.values()) or loop.time() < linger_until
+
+        try:
+            await self.store.begin_drain()
+            await _wait_while(busy, self.settings.drain_timeout)
+        finally:
+            with self.driver:
+                for mount in self.mounts.values():
+                    mount.close()
+
+    async def finish_relays(self) -> None:
+        """Once the port is closed, so that no more can come."""
+        try:
+            await _wait_while(lambda: self.store.passing_on > 0, self.settings.drain_timeout)
+        finally:
+            for relay in self.store.relays:
+                if not relay.expired():
+                    relay.reschedule(0)
+
+    def _let_go(self, session: Session) -> None:
+        with self.driver:
+            self.mounts[session.upstream.name].registry.drop(session, "another replica has adopted it")
+
+    def _mark_time(self) -> None:
+        for mount in self.mounts.values():
+            mount.upstream.tally.mark()
+        self.core.clock.after(MARK_SECONDS, self._mark_time)
+
+
+@asynccontextmanager
+async def borrowed(driver: Driver, mount: Mount, loan: Loan) -> AsyncIterator[Lane]:
+    """A lane of the pool, for work of the bridge's own."""
+    try:
+        yield await driver.wait(lambda granted: mount.pool.borrow(loan, granted))
+    finally:
+        with driver:
+            mount.pool.give_back(loan)
+
+
+def _store(settings: Settings) -> Store:
+    if not settings.store:
+        return Store()
+    try:
+        from bridge.cluster.redis_store import RedisStore
+    except ImportError:
+        raise UsageError("--store needs the redis extra: pip install '.[redis]'") from None
+    return RedisStore(settings)
+
+
+async def _wait_while(condition: Callable[[], bool], timeout: float) -> None:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    while condition() and loop.time() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)

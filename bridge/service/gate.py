@@ -1,0 +1,77 @@
+"""Decides whether this process serves a request, before any front does its work."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from bridge.cluster import relay
+from bridge.cluster.owners import Owners, check_owner
+from bridge.core.record import binding_of
+from bridge.core.session import OLD_TRANSPORT, STREAMABLE, Session
+from bridge.errors import Failure, shutting_down
+from bridge.exchange import Exchange
+from bridge.service.bridge import Bridge
+
+
+class Claim(msgspec.Struct):
+    """What a front has made of a request. One that names neither a session nor a parked call is new work."""
+
+    serve: Callable[[Exchange], Awaitable[web.StreamResponse]]
+    # Says what the client gets for a failure that is no fault of its own, where an HTTP error will not do.
+    excuse: Callable[[Exchange, Failure], web.Response] | None = None
+    session_id: str = ""
+    transport: str = STREAMABLE
+    parked: str = ""  # a `requestState`
+
+
+class Gate:
+    """Whose is this request, may its caller have that, and does this process still take work?"""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._core = bridge.core
+        self._store = bridge.store
+
+    def identify(self, exchange: Exchange) -> None:
+        """A request from another replica counts as coming from that replica's client."""
+        if relay.HEADER in exchange.request.headers:
+            exchange.caller = relay.unseal(self._store, exchange.request, exchange.caller)
+
+    def admits_at_once(self, exchange: Exchange, claim: Claim) -> bool:
+        """The usual cases, which need no waiting: new work, or a session that is here and knows the credentials."""
+        if self._core.draining or claim.parked:
+            return False
+        if not claim.session_id:
+            return True
+        session, caller = exchange.mount.registry.sessions.get(claim.session_id), exchange.caller
+        if session is None or not self._store.sure or not session.transport == claim.transport != OLD_TRANSPORT:
+            return False
+        known = caller.credentials is session.trusted or caller.credentials == session.trusted
+        if not known or session.binding != binding_of(claim.session_id, caller):
+            return False
+        exchange.session = session
+        return True
+
+    async def admit(self, exchange: Exchange, claim: Claim) -> web.StreamResponse | None:
+        """None if the request is to be served here; else the response of the replica that served it."""
+        owners = Owners(self._store, exchange)
+        if claim.parked:
+            return await owners.at_maker(claim.parked)
+        if not claim.session_id:
+            if claim.transport == OLD_TRANSPORT:  # its session would end with this process, which relays the stream
+                raise shutting_down()
+            return await owners.hand_over()
+        found = await owners.find(claim.session_id)
+        if not isinstance(found, Session):
+            return found
+        check_owner(exchange, claim.session_id, found.binding, found.transport == claim.transport)
+        exchange.session, exchange.caller = found, found.caller_for(exchange.caller)
+        credentials, messages = exchange.caller.credentials, exchange.messages
+        if credentials != found.trusted:
+            await exchange.driver.wait(partial(found.check_credentials, credentials, messages))
+        # An answer gets in, with whatever shares its batch, because a call may need it to end.
+        only_requests = exchange.requests and len(exchange.requests) == len(messages)
+        if self._core.draining and only_requests and not (self._store.shared and found.movable):
+            raise shutting_down()
+        return None

@@ -1,1 +1,0 @@
-"""What the bridge keeps for its clients."""

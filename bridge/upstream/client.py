@@ -1,0 +1,125 @@
+"""The HTTP client for one old server, and the translation of what goes wrong with it."""
+
+import base64
+import os
+import re
+from urllib.parse import unquote
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from bridge.core.caller import AUTH_HEADERS, Credentials
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.logs import log
+from bridge.upstream import network
+from bridge.wire import scrub
+
+TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class UpstreamClient:
+    """Holds the operator's credentials for the upstream, and keeps them out of every failure that it makes."""
+
+    http: aiohttp.ClientSession
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
+        settings = upstream.settings
+        self.headers = CIMultiDict[str]()  # the operator's
+        for line in settings.upstream_header:
+            header, _, content = line.partition(":")
+            self.headers.add(header.strip(), content.strip())
+        given = URL(settings.url or "", encoded=True)
+        if given.raw_user or given.raw_password:
+            login = unquote(given.raw_user or "") + ":" + unquote(given.raw_password or "")
+            self.headers.setdefault("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
+        self.header_pairs = tuple(self.headers.items())
+        self._secrets = [*self.headers.values(), given.raw_user or "", given.raw_password or ""]
+        self.proxy = network.proxy_for(upstream.url)
+        self._trust = network.trust(settings)
+        self.challenge = ""  # the server's latest WWW-Authenticate
+        self.needs_prefix = False  # the server does not know under which path it is mounted
+
+    def start(self) -> None:
+        self.http = network.http_client(self._trust, self.proxy)
+
+    def translate(self, error: Exception) -> Failure:
+        """aiohttp's own text is never used: it prints headers and queries."""
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            why = getattr(error.certificate_error, "verify_message", "no reason given")
+            what = f"has a certificate that is not trusted ({why}). Give its CA with --upstream-ca."
+            return self.upstream.failure("upstream_untrusted", what)
+        if isinstance(error, aiohttp.ClientSSLError):
+            cause = "the TLS handshake failed. Does it speak https?"
+        elif isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
+            cause = "the proxy did not connect to it. Check HTTP_PROXY, HTTPS_PROXY and NO_PROXY."
+        elif isinstance(error, aiohttp.ClientConnectorDNSError):
+            cause = "its name does not resolve."
+        elif isinstance(error, aiohttp.ClientConnectorError):
+            cause = f"{os.strerror(error.os_error.errno) if error.os_error.errno else 'no connection'}. Is it running?"
+        else:
+            return self.upstream.failure("upstream_lost", f"broke off an HTTP exchange ({type(error).__name__}).")
+        failure = self.upstream.failure("upstream_unreachable", f"is unreachable: {cause}")
+        failure.unsent = True
+        return failure
+
+    def internal(self, error: Exception) -> Failure:
+        """Even a fault of the bridge's own must end its request."""
+        log.error("internal error", upstream=self.upstream.label, exc_info=error)
+        return Failure("internal_error", f"the bridge failed ({type(error).__name__}). Its log has the details.")
+
+    def refusal(self, response: aiohttp.ClientResponse, body: bytes, credentials: Credentials) -> Failure:
+        status = response.status
+        what = f"answered {response.method} with {status}"
+        secrets = self.secrets(response.url, credentials, response.request_info.headers.get("Cookie", ""))
+        if excerpt := scrub.excerpt(body, secrets):
+            what += f" ({excerpt})"
+        if status in (401, 403):
+            return self._denial(response, what, credentials, secrets)
+        if response.method == "POST":
+            failure = self.upstream.failure("upstream_refused", what + ".", status=status)
+            failure.unsent = status in (404, 410)
+            return failure
+        if status >= 500 or status == 429:
+            return self.upstream.failure("upstream_unreachable", f"{what}. {self.upstream.advice}", status=status)
+        guess = "it may already speak Streamable HTTP" if status in (400, 405, 406) else "is the path right?"
+        guess += "" if guess.endswith("?") else "."
+        return self.upstream.failure("upstream_not_sse", f"{what}: {guess} {self.upstream.advice}", status=status)
+
+    def _denial(
+        self, response: aiohttp.ClientResponse, what: str, credentials: Credentials, secrets: list[str]
+    ) -> Failure:
+        status, challenge = response.status, ", ".join(response.headers.getall("WWW-Authenticate", ()))
+        if challenge:  # it is about Authorization, whoever sent that
+            operators = "Authorization" in self.headers or (not credentials.headers and self.has_credentials)
+        else:
+            operators = not credentials.headers and bool(self.headers or self.upstream.url.query_string)
+        if operators:
+            what += ": it refuses the bridge's own credentials. Check --upstream-header and the URL."
+            return self.upstream.failure("upstream_unauthorized", what, status=status)
+        failure = self.upstream.failure("unauthorized" if status == 401 else "forbidden", what + ".", status=status)
+        if challenge and challenge.isprintable():
+            self.challenge = challenge
+            failure.challenge = scrub.challenge(challenge, secrets)
+        return failure
+
+    @property
+    def has_credentials(self) -> bool:
+        return any(name in self.headers for name in AUTH_HEADERS)
+
+    def secrets(self, url: URL, credentials: Credentials, cookies: str) -> list[str]:
+        """Whatever of a request an error must not echo."""
+        sent = [*self._secrets, *(content for _, content in credentials.headers), *re.split(r"[;=]", cookies)]
+        sent += [pair.partition("=")[2] or pair for pair in f"{url.raw_query_string}&{credentials.query}".split("&")]
+        return sent + [part for part in url.raw_parts if part not in self.upstream.url.raw_parts]
+
+
+async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    """At most one chunk more than `limit`. `read()` would inflate a gzip bomb whole."""
+    chunks, size = [], 0
+    while size <= limit and not response.content.at_eof():
+        chunks.append(await response.content.readany())
+        size += len(chunks[-1])
+    return b"".join(chunks)

@@ -1,0 +1,76 @@
+"""The pool's lanes, parked calls and subscriptions, over time."""
+
+import pytest
+
+from bridge.core.lane import PRUNE_SECONDS
+from bridge.core.pool import PARKED_GRACE_SECONDS
+from bridge.errors import Failure
+from tests.core.world import World, unreachable
+from tests.support.client import reason, request, retry, tool
+
+ACCEPT = {"action": "accept"}
+
+
+def park(world, client):
+    response = client.post(tool("ask"))
+    peer, _ = world.next()
+    peer.send(id="name", method="elicitation/create", params={})
+    world.advance(0.1)
+    return peer, response.last
+
+
+def test_an_abandoned_round_expires_and_frees_its_lane():
+    world = World(input_timeout=60)
+    peer, asked = park(world, world.modern())
+    world.advance(60)
+    assert (peer.closed, "notifications/cancelled" in peer.methods) == (True, True)
+    with pytest.raises(Failure) as refused:
+        world.modern().post(retry(tool("ask"), asked, {"name": ACCEPT}))
+    assert refused.value.code == -32602
+    assert [lane.users for lane in world.mount.pool.lanes if lane.users] == []
+    assert [method for peer in world.peers for method in peer.methods].count("tools/call") == 1
+
+
+def test_at_the_limit_the_oldest_parked_call_gives_way_and_a_retry_skips_the_queue():
+    world = World(max_channels_per_caller=2)
+    client = world.modern()
+    oldest, _ = park(world, client)
+    _, asked = park(world, client)
+    queued = client.post(tool("count"))
+    world.advance(PARKED_GRACE_SECONDS - 1)
+    client.post(retry(tool("ask"), asked, {"name": ACCEPT}))
+    assert (world.next()[1]["result"], queued.messages) == (ACCEPT, [])
+    world.advance(2)
+    assert queued.last["result"]["count"] == 1
+    assert "notifications/cancelled" in oldest.methods
+
+
+def test_idle_and_failed_lanes_leave_nothing():
+    world = World(idle_timeout=100)
+    world.modern("a").count()
+    world.advance(130)
+    assert (world.mount.pool.groups, world.open_peers) == ({}, [])
+    world.on_get = lambda peer: unreachable()
+    response = world.modern("b").post(tool("count"))
+    world.advance(10)
+    assert (reason(response.last), world.mount.pool.groups) == ("upstream_unreachable", {})
+
+
+def test_subscriptions_are_counted_and_survive_a_reconnect():
+    def listen(**wanted):
+        return world.modern().post(request("subscriptions/listen", {"notifications": wanted}))
+
+    world = World()
+    leaving = listen(resourceSubscriptions=["a:both", "a:one"])
+    staying = listen(toolsListChanged=True, resourceSubscriptions=["a:both"])
+    leaving.cut()
+    world.advance(PRUNE_SECONDS)
+    assert [(sent["method"][10:], sent["params"]["uri"]) for sent in world.peer.received[2:]] == [
+        ("subscribe", "a:both"),
+        ("subscribe", "a:one"),
+        ("unsubscribe", "a:one"),
+    ]
+    world.peer.cut()
+    world.advance(1)
+    assert staying.last["method"] == "notifications/tools/list_changed"
+    assert [sent["params"] for sent in world.peers[1].received[2:]] == [{"uri": "a:both"}]

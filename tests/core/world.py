@@ -1,0 +1,282 @@
+"""The core with no socket around it: a clock that the test moves, a server that it scripts, and clients."""
+
+import json
+from functools import partial
+
+from bridge.core.caller import Caller, Credentials
+from bridge.core.connection import Abort, Close, Open, Post
+from bridge.core.mount import Mount
+from bridge.core.process import Core
+from bridge.core.stream import StreamState
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.settings import Settings
+from bridge.wire import message as jsonrpc
+from bridge.wire import stateless
+from bridge.wire.event_id import EventId
+from tests.support.client import ASKABLE, META, hello, tool
+from tests.support.scripted import CAPABILITIES, ROUTINE
+
+
+def decode(message):
+    return jsonrpc.decode_from_client(json.dumps(message).encode())[0]
+
+
+def caller(name):
+    return Caller(Credentials((("Authorization", name),)), address="127.0.0.1", local=True)
+
+
+def refusal(status):
+    """What the HTTP client reports for a POST that got this status, or for 0, whose socket broke."""
+    reason = {0: "upstream_lost", 401: "unauthorized"}.get(status, "upstream_refused")
+    failure = Failure(reason, f"answered POST with {status}.", **({"status": status} if status else {}))
+    failure.unsent = status in (404, 410)
+    return failure
+
+
+def unreachable():
+    failure = Failure("upstream_unreachable", "is unreachable")
+    failure.unsent = True
+    return failure
+
+
+class Peer:
+    """The server's side of one connection."""
+
+    def __init__(self, world, connection):
+        self.world, self.connection = world, connection
+        self.received, self.count, self.closed = [], 0, False
+
+    @property
+    def methods(self):
+        return [message.get("method") for message in self.received]
+
+    def accept(self):
+        self.connection.stream_began(bytes.decode)
+        self.connection.endpoint_came()
+
+    def emit(self, **message):
+        if not self.closed:
+            self.connection.received(jsonrpc.decode(json.dumps({"jsonrpc": "2.0", **message}).encode())[0])
+
+    def send(self, **message):
+        self.emit(**message)
+        self.world.settle()
+
+    def reply(self, request, result=None):
+        self.send(id=request["id"], result=result or {})
+
+    def progress(self, request, **more):
+        self.send(method="notifications/progress", params={"progressToken": request["id"], "progress": 1, **more})
+
+    def log(self, data, level="info"):
+        self.send(method="notifications/message", params={"level": level, "data": data})
+
+    def cut(self):
+        self.connection.close(Failure("upstream_lost", "ended the stream."))
+        self.world.settle()
+
+    def handle(self, message):
+        """Answers routine requests, and leaves the rest in the world's inbox."""
+        self.received.append(message)
+        method, params = message.get("method"), message.get("params") or {}
+        if method == "initialize":
+            self.client = params["clientInfo"]["name"]
+            self.emit(id=message["id"], result={"protocolVersion": "2025-11-25", "capabilities": CAPABILITIES})
+        elif method in ROUTINE:
+            self.emit(id=message["id"], result={})
+        elif method == "tools/call" and params["name"] == "count":
+            self.count += 1
+            self.emit(id=message["id"], result={"count": self.count})
+        elif method != "notifications/initialized":
+            self.world.inbox.append((self, message))
+
+
+class Response:
+    """Reads a stream as the writer does. `messages` is what the client has got."""
+
+    def __init__(self, world, ids=False):
+        self.world, self.ids = world, ids
+        self.messages, self.last_id, self.open = [], None, True
+
+    def wake(self):
+        self.world.woken[self] = None
+
+    def read(self, stream):
+        self.stream = stream
+        self.wake()
+        self.world.settle()
+        return self
+
+    def pump(self):
+        stream = self.stream
+        if not self.open or (stream.state is StreamState.UNDECIDED and stream.owed):
+            return
+        if stream.reader is self:
+            if stream.sole is not None:
+                self.messages.append(json.loads(bytes(stream.sole)))
+            while stream.queue:
+                stream.resumable = self.ids and stream.state is not StreamState.UNDECIDED
+                event = stream.take()
+                self.messages.append(json.loads(bytes(event.data)))
+                if stream.resumable:
+                    self.last_id = EventId.decode(stream.buffer.event_id(stream, event).decode())
+        if stream.reader is not self or stream.finished:
+            self.open = False
+            stream.detach(self)
+
+    def cut(self):
+        self.open = False
+        self.stream.detach(self)
+        self.world.settle()
+
+    @property
+    def last(self):
+        return self.messages[-1]
+
+
+class SessionClient:
+    def __init__(self, world, who, name):
+        self.world, self.caller, self.name, self.greeting = world, caller(who), name, None
+        self.session = world.mount.registry.create(self.caller)
+        self.session.initialize(decode(hello(name=name)), self.caller, self._greeted)
+        world.settle()
+
+    def _greeted(self, outcome):
+        self.greeting = outcome
+        if isinstance(outcome, Failure):
+            self.world.mount.registry.end(self.session, "its handshake failed")
+
+    @property
+    def alive(self):
+        return self.session.id in self.world.mount.registry.sessions
+
+    def post(self, message):
+        request, response = decode(message), Response(self.world, ids=True)
+        stream = self.session.outbox.stream_for([request.id], "auto", response)
+        response.call = self.session.call(request, self.caller.credentials, stream)
+        return response.read(stream)
+
+    def tell(self, message):
+        """The list gets the outcome."""
+        outcomes = []
+        self.session.tell(decode(message), self.caller.credentials, outcomes.append)
+        self.world.settle()
+        return outcomes
+
+    def answer(self, question, result):
+        return self.tell({"jsonrpc": "2.0", "id": question["id"], "result": result})
+
+    def listen(self, last_id=None):
+        response = Response(self.world, ids=True)
+        return response.read(self.session.listen(last_id, response))
+
+    def count(self):
+        return self.post(tool("count")).last["result"]["count"]
+
+
+class ModernClient:
+    def __init__(self, world, who, name, capabilities=ASKABLE):
+        self.world, self.caller, self.name = world, caller(who), name
+        self.meta = {
+            META + "protocolVersion": "2026-07-28",
+            META + "clientInfo": {"name": name, "version": "1"},
+            META + "clientCapabilities": capabilities,
+        }
+
+    def post(self, message):
+        params, mount, response = message.get("params", {}), self.world.mount, Response(self.world)
+        request = decode({**message, "params": {**params, "_meta": {**self.meta, **params.get("_meta", {})}}})
+        headers = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": request.method}
+        profile = stateless.validate({**headers, "Mcp-Name": params.get("name", params.get("uri"))}, request, ())
+        if "requestState" in params:
+            return response.read(mount.resume(request, self.caller, "auto", response))
+        if request.method == "subscriptions/listen":
+            return response.read(mount.listen(request, self.caller, profile, response))
+        return response.read(mount.call([request], self.caller, profile, "auto", response))
+
+    def count(self):
+        return self.post(tool("count")).last["result"]["count"]
+
+
+class World:
+    """`on_get(peer)` and `on_post(peer, message)` may return a Failure to refuse, or HOLD to leave it open."""
+
+    HOLD = object()
+
+    def __init__(self, **settings):
+        self.settings = Settings(url="http://old.test/sse", **settings)
+        self.core = Core(self.settings)
+        self.core.random.seed(0)
+        self.clock = self.core.clock
+        self.upstream = Upstream(self.core, "", self.settings)
+        self.mount = Mount(self.upstream)
+        self.peers, self.inbox, self.writes = [], [], []
+        self.held = {}  # for each POST that is left open, its peer and message
+        self.woken, self._by_connection = {}, {}
+        self.session, self.modern = partial(self._client, SessionClient), partial(self._client, ModernClient)
+
+    def _client(self, kind, who="someone", name="test", **options):
+        return kind(self, who, name, **options)
+
+    def on_get(self, peer):
+        return None
+
+    def on_post(self, peer, message):
+        return None
+
+    @property
+    def peer(self):
+        return self.peers[-1]
+
+    @property
+    def open_peers(self):
+        return [peer for peer in self.peers if not peer.closed]
+
+    def next(self):
+        """The next message that is not routine, with its connection."""
+        return self.inbox.pop(0)
+
+    def settle(self):
+        """Let everything happen that takes no time."""
+        while self.core.orders or self.woken or self.clock.next_due <= self.clock.now:
+            if self.core.orders:
+                self._carry_out(self.core.orders.popleft())
+            elif self.woken:
+                response = next(iter(self.woken))
+                del self.woken[response]
+                response.pump()
+            else:
+                self.clock.run_due()
+
+    def advance(self, seconds):
+        end = self.clock.now + seconds
+        while self.clock.now < end:
+            self.clock.now = min(self.clock.next_due, end)
+            self.settle()
+
+    def _carry_out(self, order):
+        if isinstance(order, Open):
+            peer = self._by_connection[order.connection] = Peer(self, order.connection)
+            self.peers.append(peer)
+            verdict = self.on_get(peer)
+            if isinstance(verdict, Failure):
+                order.connection.close(verdict)
+            elif verdict is None:
+                peer.accept()
+        elif isinstance(order, Close):
+            if peer := self._by_connection.pop(order.connection, None):
+                peer.closed = True
+        elif isinstance(order, Post):
+            peer, message = self._by_connection[order.connection], json.loads(bytes(order.body))
+            verdict = self.on_post(peer, message)
+            if verdict is None:
+                peer.handle(message)
+            if verdict is self.HOLD:
+                self.held[order] = peer, message
+            else:
+                order.finish(verdict or None)
+        elif isinstance(order, Abort):
+            self.held.pop(order.post, None)
+        else:
+            self.writes.append(order)
