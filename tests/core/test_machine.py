@@ -20,6 +20,10 @@ CONNECT, REQUEST, INPUT = 4, 30, 20
 LONG = int(os.environ.get("MACHINE_EXAMPLES", 0))
 
 index = st.integers(0, 7)
+# How a POST ends: its status, or 0 if its socket breaks, and whether a broken one has arrived all the same.
+fates = st.sampled_from(
+    [(202, True), (0, True), (0, False), (504, True), *((status, False) for status in (404, 400, 401, 503))]
+)
 callers = st.sampled_from("abc")
 
 
@@ -61,7 +65,7 @@ class Machine(RuleBasedStateMachine):
         self.clients = [world.modern(who, f"{who}-modern") for who in "ab"]
         self.sent, self.reading, self.questions = {}, {}, []
         self.running, self.runs, self.asked, self.answers = [], Counter(), {}, Counter()
-        self.up, self.slow, self.shut = True, False, False
+        self.up, self.slow, self.shut, self.fate = True, False, False, None
         self.open_session("a")
 
     # The server's reflexes.
@@ -76,9 +80,18 @@ class Machine(RuleBasedStateMachine):
             if not sent.posted and not isinstance(sent.client, SessionClient):
                 sent.quiet_since = self.world.clock.now  # until now it may have been queued
             sent.posted = True
+            if fate := self.fate:
+                self.fate = None
+                return self.suffer(peer, message, *fate) or False
         if self.slow:
             return World.HOLD
         return self.take(peer, message)
+
+    def suffer(self, peer, message, status, arrives):
+        if arrives:
+            self.take(peer, message)
+            peer.handle(message)
+        return None if status == 202 else refusal(status)
 
     def take(self, peer, message):
         if "nonce" in message.get("params", {}):
@@ -110,8 +123,9 @@ class Machine(RuleBasedStateMachine):
             self.clients.append(self.world.session(who, f"{who}-{next(self.numbers)}"))
 
     @precondition(usable)
-    @rule(number=index, read=st.booleans(), logs=st.booleans())
-    def call(self, number, read, logs):
+    @rule(number=index, read=st.booleans(), logs=st.booleans(), fate=st.none() | fates, asks=st.booleans())
+    def call(self, number, read, logs, fate, asks):
+        self.fate = fate
         client, nonce = pick(self.usable(), number), next(self.numbers)
         message = request("resources/read", {"uri": "a:b"}, nonce) if read else tool("work", id=nonce)
         message["params"].update(nonce=nonce, _meta={"progressToken": nonce})
@@ -120,6 +134,8 @@ class Machine(RuleBasedStateMachine):
         sent = self.sent[nonce] = Sent(client, message, None, self.world.clock.now)
         sent.response = self.watch(client, client.post(message), sent)
         sent.call = getattr(sent.response, "call", None)
+        if asks and self.running and self.running[-1][1]["params"]["nonce"] == nonce:
+            self.ask_on(self.running[-1][0], wait=True)
 
     @precondition(lambda self: self.sent and not self.shut)
     @rule(number=index)
@@ -209,7 +225,10 @@ class Machine(RuleBasedStateMachine):
     @precondition(talking)
     @rule(number=index, wait=st.booleans())
     def ask(self, number, wait):
-        peer, key = pick(self.talking(), number), f"q{next(self.numbers)}"
+        self.ask_on(pick(self.talking(), number), wait)
+
+    def ask_on(self, peer, wait):
+        key = f"q{next(self.numbers)}"
         self.asked[key] = peer, self.world.clock.now
         peer.send(id=key, method="roots/list", params={"key": key, "of": peer.client})
         self.world.advance(0.1 * wait)
@@ -234,15 +253,10 @@ class Machine(RuleBasedStateMachine):
         self.world.settle()
 
     @precondition(lambda self: self.world.held)
-    @rule(number=index, status=st.sampled_from([202, 0, 504, 404, 400, 401, 503]), arrives=st.booleans())
-    def end_a_post(self, number, status, arrives):
-        """One that breaks, or that a gateway gives up on, may have arrived all the same."""
+    @rule(number=index, fate=fates)
+    def end_a_post(self, number, fate):
         post = pick(self.world.held, number)
-        peer, message = self.world.held.pop(post)
-        if status == 202 or (arrives and status in (0, 504)):
-            self.take(peer, message)
-            peer.handle(message)
-        post.finish(None if status == 202 else refusal(status))
+        post.finish(self.suffer(*self.world.held.pop(post), *fate))
         self.world.settle()
 
     # What the process does.
@@ -266,6 +280,7 @@ class Machine(RuleBasedStateMachine):
     def nothing_reaches_another_client_and_no_call_ends_twice(self):
         for response, (client, sent, seen) in self.reading.items():
             self.reading[response] = client, sent, len(response.messages)
+            assert not sent or response.stream.owed >= 0, "a call has ended twice"
             for message in response.messages[seen:]:
                 content = message.get("params") or message.get("result") or {}
                 for part in (content, *(each["params"] for each in content.get("inputRequests", {}).values())):
@@ -311,6 +326,10 @@ class Machine(RuleBasedStateMachine):
         if not hasattr(self, "world"):
             return
         world = self.world
+        for _ in range(10):
+            world.advance(INPUT)
+            self.nothing_reaches_another_client_and_no_call_ends_twice()
+            self.every_call_ends_by_its_deadline()
         for response in self.reading:
             response.cut()
         world.advance(2000)
@@ -323,7 +342,7 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=LONG or 150,
+    max_examples=LONG or 200,
     stateful_step_count=60,
     derandomize=not LONG,
     database=None,
