@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
-from bridge.core.connection import Connection, Post, ignore
+from bridge.core.connection import Confirm, Connection, Post, ignore
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
@@ -72,6 +72,9 @@ class Callback:
         self._done(outcome)
 
 
+_NOBODY = Callback(ignore)
+
+
 class Call:
     """A conversation moves it from state to state. Anyone may `end` it, and only the first outcome counts."""
 
@@ -121,10 +124,14 @@ class Call:
         settings = self.upstream.settings
         self.move(_State.WAITING)
         self.table, self._expired, self.started = table, expired, self.upstream.clock.now
-        # Without a tool to wait for, a call may still need a stream, a handshake and a POST.
-        timeout = settings.request_timeout if self.goal is Goal.RESPONSE else 3 * settings.connect_timeout
-        self.deadline = self.started + timeout
-        self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
+        # A short --request-timeout must not cut off the handshake, whose steps have deadlines of their own.
+        self._allow(settings.request_timeout + (0 if self.goal is Goal.RESPONSE else 3 * settings.connect_timeout))
+
+    def send(self, connection: Connection, posted: Confirm) -> None:
+        self.move(_State.POSTING)
+        self.connection, self.post = connection, connection.post(self.encode(), self.credentials, posted)
+        if self.goal is Goal.ACCEPTANCE:
+            self._allow(self.upstream.settings.connect_timeout)
 
     def arrived(self) -> None:
         """Something shows that the server has it."""
@@ -147,8 +154,7 @@ class Call:
 
     def resume(self) -> None:
         self.move(_State.RUNNING)
-        self.deadline = self.upstream.clock.now + self.time_left
-        self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
+        self._allow(self.time_left)
 
     def doubt(self, seconds: float, resolve: Callable[["Call"], None]) -> None:
         """Wait a moment for more news of it. `resolve` must end it, or start it over."""
@@ -165,7 +171,11 @@ class Call:
             self.post.abort()
         self.move(_State.WAITING)
         self.repeatable, self.connection, self.post, self.refusal = False, None, None, None
+        self._allow(self.deadline - self.upstream.clock.now)
+
+    def _allow(self, seconds: float) -> None:
         self.timer.cancel()
+        self.deadline = self.upstream.clock.now + seconds
         self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
 
     def _watch_deadline(self) -> None:
@@ -197,7 +207,8 @@ class Call:
             del self.table[self.id]
             if self.goal is Goal.RESPONSE:
                 self._count(outcome)
-        self.sink.ended(self, outcome)
+        sink, self.sink = self.sink, _NOBODY  # else the two would keep each other, and the message, alive
+        sink.ended(self, outcome)
 
     def _count(self, outcome: Outcome) -> None:
         upstream = self.upstream

@@ -84,7 +84,7 @@ class Conversation:
         self.greeting: Greeting | None = None
         self.had_connection = False
         self.calls: dict[int, Call] = {}
-        self.questions = Questions(audience.withdrawn, self._resume_calls)
+        self.questions = Questions(self.calls, audience.withdrawn)
         self._credentials = caller.credentials  # for a connection that no call asks for
         self._handshake: Handshake | None = None
         self._task_tokens: dict[int, Raw] = {}  # a task reports progress after its call has ended
@@ -277,9 +277,7 @@ class Conversation:
         elif call.method == "resources/subscribe" and not self.setup.has_room_for(call.message):
             call.end(Failure("invalid_params", "the subscribed URIs would exceed 256 KiB"))
         else:
-            call.move(CallState.POSTING)
-            call.connection = connection
-            call.post = connection.post(call.encode(), call.credentials, partial(self._posted, call))
+            call.send(connection, partial(self._posted, call))
             self.upstream.core.connections.touch(connection)
 
     def _posted(self, call: Call, failure: Failure | None) -> None:
@@ -389,15 +387,8 @@ class Conversation:
             self.audience.notified(Message.of(message.method, params))
 
     def _ask(self, question: Question) -> None:
-        # The old transport does not say which call a question belongs to, so it may be any that was sent.
-        for call in self.calls.values():
-            call.pause()
         self.questions.add(question)
         if len(self.questions.open) > self.upstream.settings.max_calls:
             self.questions.refuse(question, Failure("at_capacity", "the client already owes --max-calls answers"))
         else:
             self.audience.questioned(question)
-
-    def _resume_calls(self) -> None:
-        for call in self._calls_in(CallState.PAUSED):
-            call.resume()

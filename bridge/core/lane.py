@@ -8,7 +8,7 @@ from msgspec import Raw
 from bridge.core.call import CallState
 from bridge.core.caller import Caller, Credentials
 from bridge.core.clock import NO_TIMER
-from bridge.core.conversation import Conversation
+from bridge.core.conversation import Conversation, ConversationState
 from bridge.core.handshake import Greeting, Setup
 from bridge.core.question import Question
 from bridge.core.sessionless import SessionlessRequest
@@ -123,7 +123,7 @@ class Lane:
     def _prune(self) -> None:
         conversation = self.conversation
         subscriptions = conversation.setup.subscriptions
-        if not conversation.connection:
+        if conversation.state is not ConversationState.CONNECTED:
             for name in subscriptions.keys() - self._wanted():
                 del subscriptions[name]
         elif unwanted := subscriptions.keys() - self._wanted():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Raw
 
+from bridge.core.call import Call, CallState
 from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
 from bridge.core.connection import Confirm, Connection, ignore
@@ -27,15 +28,16 @@ class Question:
 class Questions:
     """Those that one conversation's client owes an answer to. Each is answered, refused or withdrawn, once.
 
-    `withdrawn` hears of a question that needs no answer any more, and `all_settled` that none is left.
+    The old transport does not say which call a question belongs to, so all of `calls` pause while any is open.
+    `withdrawn` hears of a question that needs no answer any more.
     """
 
-    __slots__ = ("_all_settled", "_withdrawn", "open")
+    __slots__ = ("_calls", "_withdrawn", "open")
 
-    def __init__(self, withdrawn: Callable[[Question, Message], None], all_settled: Callable[[], None]) -> None:
+    def __init__(self, calls: dict[int, Call], withdrawn: Callable[[Question, Message], None]) -> None:
         self.open: dict[int, Question] = {}
         self._withdrawn = withdrawn
-        self._all_settled = all_settled
+        self._calls = calls
 
     def add(self, question: Question) -> None:
         upstream = question.connection.upstream
@@ -46,6 +48,8 @@ class Questions:
             self.refuse(question, Failure("input_timeout", text))
             self._withdrawn(question, Message.of("notifications/cancelled", {"reason": text}))
 
+        for call in self._calls.values():
+            call.pause()
         self.open[question.id] = question
         question.timer = upstream.clock.after(timeout, expired)
 
@@ -91,5 +95,7 @@ class Questions:
             return False
         question.timer.cancel()
         if not self.open:
-            self._all_settled()
+            for call in self._calls.values():
+                if call.state is CallState.PAUSED:
+                    call.resume()
         return True

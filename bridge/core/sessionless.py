@@ -153,7 +153,8 @@ class SessionlessRequest:
         else:
             fits = isinstance(outcome, Failure) or self._hold(outcome)
             self._outcome = outcome if fits else Failure("result_gone", "the result was dropped, at --max-buffered")
-        self.on_end(outcome)
+        on_end, self.on_end = self.on_end, ignore  # it refers to this request, and so to its message
+        on_end(outcome)
 
     def _deliver(self, outcome: Outcome) -> None:
         if self.profile is None or isinstance(outcome, Failure):

@@ -38,7 +38,7 @@ class SharedSession(Session):
 
     def _join_conversation(self, initialize_params: bytes, caller: Caller) -> None:
         self._lane = self._pool.common_lane(caller)
-        self._lane.watchers[self] = None
+        self._lane.watchers[self], self._lane.last_used = None, self.upstream.clock.now
         self.conversation = self._lane.conversation
 
     def _offer(self, greeting: Greeting) -> Mapping[str, object]:

@@ -116,5 +116,10 @@ async def _greeting(exchange: Exchange, initialize_params: bytes) -> Greeting:
 async def _pass_on(exchange: Exchange, notification: Message) -> None:
     driver, caller = exchange.driver, exchange.caller
     plain = Message(rawjson.members(notification.encode(params=stateless.plain_params(notification))))
-    async with borrowed(driver, exchange.mount, Loan(caller)) as lane:
-        await driver.wait(partial(lane.conversation.request, plain, caller.credentials, goal=Goal.ACCEPTANCE))
+    try:
+        async with borrowed(driver, exchange.mount, Loan(caller)) as lane:
+            await driver.wait(partial(lane.conversation.request, plain, caller.credentials, goal=Goal.ACCEPTANCE))
+    except Failure as failure:
+        if failure.status < 500:
+            raise
+        exchange.mount.upstream.note_refusal(failure)  # the requests in its batch still get their chance

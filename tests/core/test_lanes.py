@@ -1,7 +1,10 @@
 """The pool's lanes, parked calls and subscriptions, over time."""
 
+import gc
+
 import pytest
 
+from bridge.core.call import Call
 from bridge.core.lane import PRUNE_SECONDS
 from bridge.core.pool import PARKED_GRACE_SECONDS
 from bridge.errors import Failure
@@ -74,3 +77,28 @@ def test_subscriptions_are_counted_and_survive_a_reconnect():
     world.advance(1)
     assert staying.last["method"] == "notifications/tools/list_changed"
     assert [sent["params"] for sent in world.peers[1].received[2:]] == [{"uri": "a:both"}]
+
+
+def test_a_lane_may_close_while_it_gives_up_many_subscriptions():
+    world = World()
+    uris = [f"a:{number}" for number in range(500)]
+    world.modern().post(request("subscriptions/listen", {"notifications": {"resourceSubscriptions": uris}})).cut()
+    world.on_post = lambda *_: world.HOLD
+    world.advance(PRUNE_SECONDS)
+    world.mount.close()
+    world.settle()
+    assert world.open_peers == []
+
+
+@pytest.mark.parametrize("kind", ["session", "modern"])
+def test_a_finished_call_is_freed_without_the_collector(kind):
+    world = World()
+    client = getattr(world, kind)()
+    gc.collect()
+    gc.disable()
+    try:
+        client.count()
+        world.advance(1)
+        assert [each for each in gc.get_objects() if isinstance(each, Call) and each.upstream is world.upstream] == []
+    finally:
+        gc.enable()

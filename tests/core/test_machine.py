@@ -308,7 +308,7 @@ class Machine(RuleBasedStateMachine):
                 # Each question may stop the clock for --input-timeout. Without a session, a call may first queue.
                 pauses = [since for peer, since in self.asked.values() if peer.client == sent.client.name]
                 due = sent.quiet_since + REQUEST + INPUT * sum(since + 2 * INPUT > sent.quiet_since for since in pauses)
-                due += 0 if sent.call or sent.posted else 2 * REQUEST + 3 * CONNECT
+                due += 0 if sent.call or sent.posted else 4 * REQUEST
                 assert self.world.clock.now <= due + 1e-6
             elif sent.response.open:
                 raise AssertionError("the call has ended, and its client has not heard")

@@ -164,3 +164,18 @@ def test_resuming_a_call_that_is_gone_gives_an_error_for_its_id():
         response.last_id.epoch = epoch
         (error,) = client.listen(response.last_id).messages
         assert (error["id"], reason(error)) == ("mine", "result_gone")
+
+
+def test_the_timeout_stands_still_while_a_client_logs_in_again_to_answer():
+    world = World(request_timeout=10)
+    client = world.session()
+    response = client.post(tool("ask"))
+    peer, call = world.next()
+    peer.send(id="q", method="roots/list")
+    world.on_post = lambda *_: refusal(401)
+    assert client.answer(response.last, {})[0].status == 401
+    del world.on_post
+    world.advance(60)
+    assert client.answer(response.last, {}) == [None]
+    peer.reply(call)
+    assert response.last["result"] == {}
