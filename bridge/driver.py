@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar
 
 from bridge.core.process import Core
@@ -29,10 +30,15 @@ class Driver:
         self._alarm_at = math.inf
         self._clock.unix_offset = time.time() - time.monotonic()
 
+    @cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """Kept, because Python 3.11 makes a system call to find it."""
+        return asyncio.get_running_loop()
+
     def __enter__(self) -> None:
         self._clock.now = time.monotonic()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         orders = self._orders
         while orders:
             order = orders.popleft()
@@ -42,7 +48,7 @@ class Driver:
             self.stop()
             delay = due - self._clock.now
             self._alarm_at = due
-            self._alarm = asyncio.get_running_loop().call_later(max(delay, _SHORTEST_SLEEP * (delay > 0)), self._wake)
+            self._alarm = self.loop.call_later(max(delay, _SHORTEST_SLEEP * (delay > 0)), self._wake)
 
     def _wake(self) -> None:
         self._alarm, self._alarm_at = None, math.inf
@@ -60,7 +66,7 @@ class Driver:
 
         `start` gets the function that takes the outcome. It may return one that gives the work up.
         """
-        future: asyncio.Future[T | Failure] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[T | Failure] = self.loop.create_future()
 
         def done(outcome: T | Failure) -> None:
             if not future.done():

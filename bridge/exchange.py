@@ -20,6 +20,7 @@ class Exchange:
     """A request that the guard has let in. It is also the reader of the stream that answers it."""
 
     body: bytes | bytearray = b""
+    held = 0  # bytes of it that count against --max-buffered
     batch = False
     session: Session | None = None  # set by the gate, if the request names one
     _woken: asyncio.Future[None] | None = None
@@ -38,7 +39,7 @@ class Exchange:
             woken.set_result(None)
 
     def changed(self) -> asyncio.Future[None]:
-        self._woken = asyncio.get_running_loop().create_future()
+        self._woken = self.driver.loop.create_future()
         return self._woken
 
     def begin(self, response: web.StreamResponse) -> Awaitable[object]:
@@ -47,7 +48,7 @@ class Exchange:
         return response.prepare(self.request)
 
     async def write(self, response: web.StreamResponse, data: bytes) -> None:
-        timer = asyncio.get_running_loop().call_later(WRITE_TIMEOUT, self.abort)
+        timer = self.driver.loop.call_later(WRITE_TIMEOUT, self.abort)
         try:
             await response.write(data)
         finally:

@@ -1,7 +1,7 @@
 """A client's request, from its arrival to its one outcome."""
 
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Protocol
 
 from msgspec import Raw
@@ -19,7 +19,7 @@ from bridge.wire.message import Message, Outcome
 _GATEWAY_STATUSES = (502, 504)
 
 
-class CallState(Enum):
+class CallState(IntEnum):
     NEW = auto()  # no conversation has it yet
     WAITING = auto()  # for a connection
     POSTING = auto()  # the server may or may not have it
@@ -29,14 +29,15 @@ class CallState(Enum):
     ENDED = auto()
 
 
-_State = CallState
+# Plain names, because each look-up on an enum costs Python 3.11 as much as a function call.
+NEW, WAITING, POSTING, RUNNING, PAUSED, IN_DOUBT, ENDED = CallState
 _MOVES = {
-    _State.NEW: {_State.WAITING, _State.ENDED},
-    _State.WAITING: {_State.POSTING, _State.ENDED},
-    _State.POSTING: {_State.RUNNING, _State.PAUSED, _State.IN_DOUBT, _State.WAITING, _State.ENDED},
-    _State.RUNNING: {_State.PAUSED, _State.IN_DOUBT, _State.WAITING, _State.ENDED},
-    _State.PAUSED: {_State.RUNNING, _State.IN_DOUBT, _State.ENDED},
-    _State.IN_DOUBT: {_State.WAITING, _State.ENDED},
+    NEW: {WAITING, ENDED},
+    WAITING: {POSTING, ENDED},
+    POSTING: {RUNNING, PAUSED, IN_DOUBT, WAITING, ENDED},
+    RUNNING: {PAUSED, IN_DOUBT, WAITING, ENDED},
+    PAUSED: {RUNNING, IN_DOUBT, ENDED},
+    IN_DOUBT: {WAITING, ENDED},
 }
 
 
@@ -46,6 +47,9 @@ class Goal(Enum):
     RESPONSE = auto()
     ACCEPTANCE = auto()  # of its POST: for a notification, or to have the server judge credentials
     CONNECTION = auto()  # nothing is sent
+
+
+RESPONSE, ACCEPTANCE, CONNECTION = Goal
 
 
 class Sink(Protocol):
@@ -79,7 +83,7 @@ class Call:
     """A conversation moves it from state to state. Anyone may `end` it, and only the first outcome counts."""
 
     def __init__(
-        self, upstream: Upstream, message: Message, credentials: Credentials, sink: Sink, goal: Goal = Goal.RESPONSE
+        self, upstream: Upstream, message: Message, credentials: Credentials, sink: Sink, goal: Goal = RESPONSE
     ) -> None:
         self.upstream = upstream
         self.message = message
@@ -87,7 +91,7 @@ class Call:
         self.credentials = credentials
         self.sink = sink
         self.goal = goal
-        self.state = _State.NEW
+        self.state = NEW
         self.translated = False  # it is of revision 2026-07-28, whose additions the server must not see
         self.token = progress_token(message) if message.meta else None  # the client's
         self.id = 0  # towards the server, where it is also the progress token
@@ -117,26 +121,26 @@ class Call:
             params = {**message.params, "_meta": {**message.meta, "progressToken": self.id}}
         else:
             params = None
-        return message.readdressed(self.id, params) if message.id or self.goal is Goal.RESPONSE else message.encode()
+        return message.readdressed(self.id, params) if message.id or self.goal is RESPONSE else message.encode()
 
     def start(self, table: dict[int, "Call"], expired: Callable[["Call"], None]) -> None:
         """A conversation takes the call. `expired` must end it."""
         settings = self.upstream.settings
-        self.move(_State.WAITING)
+        self.move(WAITING)
         self.table, self._expired, self.started = table, expired, self.upstream.clock.now
         # A short --request-timeout must not cut off the handshake, whose steps have deadlines of their own.
-        self._allow(settings.request_timeout + (0 if self.goal is Goal.RESPONSE else 3 * settings.connect_timeout))
+        self._allow(settings.request_timeout + (0 if self.goal is RESPONSE else 3 * settings.connect_timeout))
 
     def send(self, connection: Connection, posted: Confirm) -> None:
-        self.move(_State.POSTING)
+        self.move(POSTING)
         self.connection, self.post = connection, connection.post(self.encode(), self.credentials, posted)
-        if self.goal is Goal.ACCEPTANCE:
+        if self.goal is ACCEPTANCE:
             self._allow(self.upstream.settings.connect_timeout)
 
     def arrived(self) -> None:
         """Something shows that the server has it."""
-        if self.state is _State.POSTING:
-            self.move(_State.RUNNING)
+        if self.state is POSTING:
+            self.move(RUNNING)
 
     def heard_progress(self) -> None:
         self.time_left = self.upstream.settings.request_timeout
@@ -145,23 +149,23 @@ class Call:
 
     def pause(self) -> None:
         """The server has asked the client something, perhaps for this call."""
-        if self.connection and self.goal is Goal.RESPONSE:
+        if self.connection and self.goal is RESPONSE:
             self.repeatable = False
-            if self.state in (_State.POSTING, _State.RUNNING):
-                self.move(_State.PAUSED)
+            if self.state in (POSTING, RUNNING):
+                self.move(PAUSED)
                 self.timer.cancel()
                 self.time_left = self.deadline - self.upstream.clock.now
 
     def resume(self) -> None:
-        self.move(_State.RUNNING)
+        self.move(RUNNING)
         self._allow(self.time_left)
 
     def doubt(self, seconds: float, resolve: Callable[["Call"], None]) -> None:
         """Wait a moment for more news of it. `resolve` must end it, or start it over."""
         clock = self.upstream.clock
-        if self.state is _State.PAUSED:
+        if self.state is PAUSED:
             self.deadline = clock.now + self.time_left
-        self.move(_State.IN_DOUBT)
+        self.move(IN_DOUBT)
         self.timer.cancel()
         self.timer = clock.at(min(clock.now + seconds, self.deadline), lambda: resolve(self))
 
@@ -169,14 +173,15 @@ class Call:
         """It is to be sent a second time, by the deadline that it has."""
         if self.post:
             self.post.abort()
-        self.move(_State.WAITING)
+        self.move(WAITING)
         self.repeatable, self.connection, self.post, self.refusal = False, None, None, None
         self._allow(self.deadline - self.upstream.clock.now)
 
     def _allow(self, seconds: float) -> None:
+        clock = self.upstream.clock
         self.timer.cancel()
-        self.deadline = self.upstream.clock.now + seconds
-        self.timer = self.upstream.clock.at(self.deadline, self._watch_deadline)
+        self.deadline = clock.now + seconds
+        self.timer = clock.at(self.deadline, self._watch_deadline)
 
     def _watch_deadline(self) -> None:
         if self.deadline > self.upstream.clock.now:  # progress has moved it
@@ -186,15 +191,15 @@ class Call:
 
     def outlive_request(self) -> None:
         """Its HTTP request is over, so from now on the call is what holds the message's bytes."""
-        if not self.held and self.state is not _State.ENDED:
+        if not self.held and self.state is not ENDED:
             self.held = self.message.size
             self.upstream.core.budget.charge(self.held, polite=True)
 
     def end(self, outcome: Outcome) -> None:
-        if self.state is _State.ENDED:
+        if self.state is ENDED:
             return
-        self.move(_State.ENDED)
-        if self.post and self.timer and not isinstance(outcome, Failure):
+        self.move(ENDED)
+        if self.post and self.timer.action and not isinstance(outcome, Failure):
             # The reply has overtaken the POST, whose socket is worth keeping. It inherits the deadline.
             self.post.timer, self.timer.action = self.timer, self.post.abort
         else:
@@ -205,7 +210,7 @@ class Call:
             self.upstream.core.budget.release(self.held)
         if self.table is not None:
             del self.table[self.id]
-            if self.goal is Goal.RESPONSE:
+            if self.goal is RESPONSE:
                 self._count(outcome)
         sink, self.sink = self.sink, _NOBODY  # else the two would keep each other, and the message, alive
         sink.ended(self, outcome)

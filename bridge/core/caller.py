@@ -30,6 +30,9 @@ class Credentials:
 NO_CREDENTIALS = Credentials()
 
 
+_NOBODY: Hashable = (), "", ()
+
+
 class Caller(msgspec.Struct, frozen=True):
     """Whom a request is from, as far as the guard can tell."""
 
@@ -49,4 +52,5 @@ class Caller(msgspec.Struct, frozen=True):
     @property
     def share(self) -> int:
         """Names the share of each limit that this caller's sessions and connections count against."""
-        return hash(self.address if self.anonymous else self.identity)
+        identity = self.identity
+        return hash(self.address if identity == _NOBODY else identity)

@@ -79,7 +79,8 @@ class Roster:
         members = self._by_share.get(member.share)
         if members and member in members:
             members.move_to_end(member)
-            self._unused.pop(member, None)
+            if self._unused:
+                self._unused.pop(member, None)
 
     def remove(self, member: Member) -> None:
         members = self._by_share.get(member.share)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Protocol
 
 from bridge.core.caller import Credentials
@@ -22,7 +22,7 @@ Confirm = Callable[[Failure | None], object]
 _POST_LINGER = 1.0
 
 
-class ConnectionState(Enum):
+class ConnectionState(IntEnum):
     REQUESTED = auto()  # the GET is on its way
     AWAITING_ENDPOINT = auto()
     HANDSHAKE = auto()
@@ -32,16 +32,17 @@ class ConnectionState(Enum):
     CLOSED = auto()
 
 
-_State = ConnectionState
+# Plain names, because each look-up on an enum costs Python 3.11 as much as a function call.
+REQUESTED, AWAITING_ENDPOINT, HANDSHAKE, READY, ON_TRIAL, CLOSING, CLOSED = ConnectionState
 _MOVES = {
-    _State.REQUESTED: {_State.AWAITING_ENDPOINT, _State.CLOSED},
-    _State.AWAITING_ENDPOINT: {_State.HANDSHAKE, _State.CLOSED},
-    _State.HANDSHAKE: {_State.READY, _State.CLOSED},
-    _State.READY: {_State.ON_TRIAL, _State.CLOSING, _State.CLOSED},
-    _State.ON_TRIAL: {_State.READY, _State.CLOSING, _State.CLOSED},
-    _State.CLOSING: {_State.CLOSED},
+    REQUESTED: {AWAITING_ENDPOINT, CLOSED},
+    AWAITING_ENDPOINT: {HANDSHAKE, CLOSED},
+    HANDSHAKE: {READY, CLOSED},
+    READY: {ON_TRIAL, CLOSING, CLOSED},
+    ON_TRIAL: {READY, CLOSING, CLOSED},
+    CLOSING: {CLOSED},
 }
-_CONNECTED = (_State.READY, _State.ON_TRIAL)
+_CONNECTED = (READY, ON_TRIAL)
 
 
 def ignore(*_: object) -> None:
@@ -128,7 +129,7 @@ class Connection:
         self.user = user
         self.share = user.share if user else 0
         self.credentials = credentials  # the latest that the upstream accepted
-        self.state = _State.REQUESTED
+        self.state = REQUESTED
         self.failure: Failure | None = None  # why it is closing or closed
         self.heard = 0  # messages so far
         self.opened_at = 0.0
@@ -161,7 +162,7 @@ class Connection:
     def post(self, body: Encoded, credentials: Credentials, confirm: Confirm) -> Post:
         """The caller sets the deadline, since a POST may block until its tool ends."""
         post = Post(self, body, credentials, confirm)
-        if self.state is _State.CLOSED:
+        if self.state is CLOSED:
             post.timer = self.upstream.clock.after(0, lambda: post.finish(self.failure))
         else:
             self.upstream.core.orders.append(post)
@@ -174,7 +175,7 @@ class Connection:
         def finished(failure: Failure | None) -> None:
             self._deliveries -= 1
             confirm(failure)
-            if self.state is _State.CLOSING and self.failure:
+            if self.state is CLOSING and self.failure:
                 self.retire(self.failure)
 
         def expired() -> None:
@@ -223,15 +224,15 @@ class Connection:
         """Close, once the cancels and answers that are on their way have arrived."""
         if self.state in _CONNECTED:
             self.failure = failure
-            self.move(_State.CLOSING)
-        if self.state is not _State.CLOSING or not self._deliveries:
+            self.move(CLOSING)
+        if self.state is not CLOSING or not self._deliveries:
             self.close(failure)
 
     # For the roster.
 
     @property
     def busy(self) -> bool:
-        return self.state is not _State.READY or bool(self.user and self.user.busy)
+        return self.state is not READY or bool(self.user and self.user.busy)
 
     def evict(self) -> None:
         assert self.user is not None
@@ -242,13 +243,13 @@ class Connection:
     # From the server.
 
     def stream_began(self, excerpt: Callable[[bytes], str]) -> None:
-        if self.state is _State.REQUESTED:
+        if self.state is REQUESTED:
             self.excerpt = excerpt
-            self.move(_State.AWAITING_ENDPOINT)
+            self.move(AWAITING_ENDPOINT)
 
     def endpoint_came(self) -> None:
-        if self.state is _State.AWAITING_ENDPOINT:
-            self.move(_State.HANDSHAKE)
+        if self.state is AWAITING_ENDPOINT:
+            self.move(HANDSHAKE)
             self._timer.cancel()
             self.opened_at = self.upstream.clock.now
             self.upstream.reached()
@@ -273,7 +274,7 @@ class Connection:
         if is_request:
             self.upstream.tally.drops["unusable"] += 1
             log.warning("dropped a message", upstream=self.upstream.label, cause=str(failure))
-            if raw_id and self.state is not _State.AWAITING_ENDPOINT:
+            if raw_id and self.state is not AWAITING_ENDPOINT:
                 self.deliver(jsonrpc.error(raw_id, failure))
         elif raw_id:
             self._replied(raw_id, failure)
@@ -281,12 +282,12 @@ class Connection:
     def close(self, failure: Failure) -> None:
         """The stream has ended, could not be opened, or is no longer wanted."""
         previous, core = self.state, self.upstream.core
-        if previous is _State.CLOSED:
+        if previous is CLOSED:
             return
-        self.move(_State.CLOSED)
+        self.move(CLOSED)
         self.failure = failure
         self._timer.cancel()
-        if previous is _State.REQUESTED and failure.reason in ("upstream_unreachable", "upstream_timeout"):
+        if previous is REQUESTED and failure.reason in ("upstream_unreachable", "upstream_timeout"):
             self.upstream.missed()
         core.connections.remove(self)
         core.orders.append(Close(self))
@@ -309,7 +310,7 @@ class Connection:
             self.user.replied(request_id, outcome)
 
     def _never_opened(self) -> None:
-        upstream, began = self.upstream, self.state is _State.AWAITING_ENDPOINT
+        upstream, began = self.upstream, self.state is AWAITING_ENDPOINT
         reason, missing = ("upstream_no_endpoint", "`endpoint` event") if began else ("upstream_timeout", "answer")
         what = (
             f"sent no {missing} within {upstream.settings.connect_timeout:g} s (--connect-timeout): "

@@ -8,10 +8,22 @@ from typing import Protocol
 from msgspec import Raw
 
 from bridge.core import liveness
-from bridge.core.call import Call, Callback, CallState, Goal, may_have_arrived
+from bridge.core.call import (
+    ACCEPTANCE,
+    CONNECTION,
+    ENDED,
+    IN_DOUBT,
+    POSTING,
+    RESPONSE,
+    WAITING,
+    Call,
+    Callback,
+    Goal,
+    may_have_arrived,
+)
 from bridge.core.caller import Caller, Credentials
 from bridge.core.clock import NO_TIMER
-from bridge.core.connection import Confirm, Connection, ConnectionState
+from bridge.core.connection import CLOSING, READY, Confirm, Connection, ConnectionState
 from bridge.core.handshake import Greeting, Handshake, Setup
 from bridge.core.question import Question, Questions
 from bridge.core.upstream import Upstream
@@ -41,6 +53,7 @@ class ConversationState(Enum):
 
 
 _State = ConversationState
+_CONNECTED = _State.CONNECTED
 _MOVES = {
     _State.IDLE: {_State.CONNECTING, _State.CLOSED},
     _State.RESTING: {_State.CONNECTING, _State.CLOSED},
@@ -111,7 +124,7 @@ class Conversation:
         self._send(call)
 
     def request(
-        self, message: Message, credentials: Credentials, done: Callable[[Outcome], object], goal: Goal = Goal.RESPONSE
+        self, message: Message, credentials: Credentials, done: Callable[[Outcome], object], goal: Goal = RESPONSE
     ) -> Callable[[], None]:
         """Start a call whose outcome goes to `done`. Returns a function that gives it up."""
         call = Call(self.upstream, message, credentials, Callback(done), goal)
@@ -126,11 +139,11 @@ class Conversation:
             assert greeting is not None
             done(greeting)
 
-        return self.request(_NOTHING, credentials, connected, Goal.CONNECTION)
+        return self.request(_NOTHING, credentials, connected, CONNECTION)
 
     def cancel(self, call: Call, failure: Failure, original: Message | None = None) -> None:
         """End a call with `failure`, and tell the server if it may have the call."""
-        if call.state is not CallState.ENDED and call.connection and call.may_have_run and call.goal is Goal.RESPONSE:
+        if call.state is not ENDED and call.connection and call.may_have_run and call.goal is RESPONSE:
             notice = original or Message.of("notifications/cancelled", {"reason": failure.reason})
             liveness.forward_cancel(call.connection, notice.encode_params(requestId=call.id), self._post_waiting)
         call.end(failure)
@@ -175,8 +188,8 @@ class Conversation:
         assert state in _MOVES[self.state], (self.state, state)
         self.state = state
 
-    def _calls_in(self, state: CallState) -> list[Call]:
-        return [call for call in self.calls.values() if call.state is state]
+    def _waiting(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.state is WAITING]
 
     def _connect(self, credentials: Credentials) -> None:
         if self.state in (_State.IDLE, _State.RESTING):
@@ -195,7 +208,7 @@ class Conversation:
         if isinstance(outcome, Failure):
             self._move(_State.RESTING if outcome.about_credentials else _State.IDLE)
             self._failures += 1
-            for call in self._calls_in(CallState.WAITING):
+            for call in self._waiting():
                 if not outcome.about_credentials or call.credentials == handshake.credentials:
                     call.end(outcome)
             self._connect_if_wanted()
@@ -217,7 +230,7 @@ class Conversation:
             self.audience.notified(Message.of("notifications/message", warning))
 
     def _connect_if_wanted(self) -> None:
-        if waiting := self._calls_in(CallState.WAITING):
+        if waiting := self._waiting():
             self._connect(waiting[0].credentials)
         self.stay_connected()
 
@@ -235,15 +248,15 @@ class Conversation:
         assert failure is not None
         if connection is self.connection:
             self._drop_connection(_State.IDLE)
-            if previous is not ConnectionState.CLOSING:
+            if previous is not CLOSING:
                 liveness.learn_from_loss(connection, previous)
                 log.warning("connection lost", upstream=upstream.label, cause=str(failure))
                 steady = upstream.clock.now - connection.opened_at > _STEADY_SECONDS
                 self._failures = 0 if steady else self._failures + 1
         for call in list(self.calls.values()):
-            if call.connection is not connection or call.state is CallState.ENDED:
+            if call.connection is not connection or call.state is ENDED:
                 continue
-            if call.state is CallState.POSTING:
+            if call.state is POSTING:
                 call.doubt(_POST_GRACE_SECONDS, self._resolve)
             else:
                 self._resolve(call)
@@ -255,25 +268,25 @@ class Conversation:
     def _send(self, call: Call) -> None:
         call.id = self.upstream.core.new_id()
         self.calls[call.id] = call
-        if self.state is _State.CLOSED:
-            call.end(Failure("session_closed", "the session was closed"))
-        elif self.connection is None:
-            self._connect(call.credentials)
-        elif self.connection.state is ConnectionState.READY:
+        if self.connection and self.connection.state is READY and self.state is _CONNECTED:
             self._post(call, self.connection)
+        elif self.state is _State.CLOSED:
+            call.end(Failure("session_closed", "the session was closed"))
+        else:
+            self._connect(call.credentials)
 
     def _post_waiting(self) -> None:
         for call in list(self.calls.values()):
-            if call.state is CallState.WAITING and self.connection and self.connection.state is ConnectionState.READY:
+            if call.state is WAITING and self.connection and self.connection.state is READY:
                 self._post(call, self.connection)
 
     def _post(self, call: Call, connection: Connection) -> None:
         assert self.greeting is not None
-        if call.goal is Goal.CONNECTION:
+        if call.goal is CONNECTION:
             call.end(_NOTHING)
         elif revisions.INTRODUCED_IN.get(call.method, "") > self.greeting.revision:
             text = f"{call.method} belongs to a later revision than the server's"
-            call.end(Failure("method_not_found", text) if call.goal is Goal.RESPONSE else _NOTHING)
+            call.end(Failure("method_not_found", text) if call.goal is RESPONSE else _NOTHING)
         elif call.method == "resources/subscribe" and not self.setup.has_room_for(call.message):
             call.end(Failure("invalid_params", "the subscribed URIs would exceed 256 KiB"))
         else:
@@ -282,13 +295,13 @@ class Conversation:
 
     def _posted(self, call: Call, failure: Failure | None) -> None:
         call.post = None
-        if call.state is CallState.ENDED:
+        if call.state is ENDED:
             return
         if failure:
             self._refused(call, failure)
-        elif call.goal is Goal.ACCEPTANCE:
+        elif call.goal is ACCEPTANCE:
             call.end(_NOTHING)
-        elif call.state is CallState.IN_DOUBT:
+        elif call.state is IN_DOUBT:
             self._resolve(call)
         else:
             call.arrived()
@@ -300,7 +313,7 @@ class Conversation:
         if liveness.is_suspicious(failure):
             self._check_liveness(connection, call.credentials)
         blocked = self.upstream.clock.now - call.started > _BLOCKING_POST_SECONDS
-        if may_have_arrived(failure) and not connection.failure and (blocked or call.state is not CallState.POSTING):
+        if may_have_arrived(failure) and not connection.failure and (blocked or call.state is not POSTING):
             # A proxy gave up on a POST that blocks until its tool ends. The stream will bring the result.
             call.arrived()
             return
@@ -313,7 +326,7 @@ class Conversation:
     def _check_liveness(self, connection: Connection, credentials: Credentials) -> None:
         def checked() -> None:
             for call in list(self.calls.values()):
-                if call.state is CallState.IN_DOUBT and call.connection is connection and call.refusal:
+                if call.state is IN_DOUBT and call.connection is connection and call.refusal:
                     self._resolve(call)
 
         # A ping deadlocks `mcp` 1.2 while that awaits an answer.
@@ -339,7 +352,7 @@ class Conversation:
             call.end(failure)
 
     def _expired(self, call: Call) -> None:
-        if call.goal is Goal.RESPONSE:
+        if call.goal is RESPONSE:
             timeout = self.upstream.settings.request_timeout
             what = f"sent neither result nor progress for {timeout:g} s (--request-timeout), so the call was cancelled."
         else:

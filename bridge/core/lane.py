@@ -68,13 +68,14 @@ class Lane:
 
     def run(self, request: SessionlessRequest) -> None:
         """Start a request's call, once the server sends logs of the level that it wants."""
+        request.conversation, self.requests[request] = self.conversation, None
+        if request.level and self.reserved and not _includes(self.conversation.setup.level, request.level):
+            self._set_level_and_start(request)
+        else:
+            self.conversation.start(request.call)
+
+    def _set_level_and_start(self, request: SessionlessRequest) -> None:
         conversation, call = self.conversation, request.call
-        levels, setup = revisions.LOG_LEVELS, conversation.setup
-        request.conversation, self.requests[request] = conversation, None
-        has_level = not request.level or setup.level in levels[: levels.index(request.level) + 1]
-        if has_level or not self.reserved:
-            conversation.start(call)
-            return
 
         def greeted(outcome: Greeting | Failure) -> None:
             if isinstance(outcome, Greeting) and outcome.declares("logging"):
@@ -84,7 +85,9 @@ class Lane:
 
         def level_set(outcome: bool | Failure) -> None:
             if not isinstance(outcome, Failure):
-                setup.level = request.level  # also if it was refused, so that it is not asked for with every call
+                conversation.setup.level = (
+                    request.level
+                )  # also if it was refused, so that it is not asked for with every call
             go_on(outcome)
 
         def go_on(outcome: object) -> None:
@@ -180,6 +183,10 @@ class Lane:
     def withdrawn(self, question: Question, cancellation: Message) -> None:
         for request in self.requests:
             request.withdrawn(question)
+
+
+def _includes(current_level: str, wanted: str) -> bool:
+    return current_level in revisions.LOG_LEVELS[: revisions.LOG_LEVELS.index(wanted) + 1]
 
 
 def _covers(subscribed: str, updated: str) -> bool:

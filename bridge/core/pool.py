@@ -1,6 +1,6 @@
 """Lends lanes to requests that have no session."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -30,6 +30,9 @@ class Use(Enum):
     WATCH = auto()  # anybody may, even alone
 
 
+ALONE, SHARED, WATCH = Use
+
+
 @dataclass(eq=False, slots=True)
 class Group:
     """The lanes of one caller, oldest first, and the loans that wait for one."""
@@ -47,11 +50,12 @@ class Loan:
 
     caller: Caller
     initialize_params: bytes = OWN_PARAMS
-    use: Use = Use.SHARED
+    use: Use = SHARED
     group: Group | None = None  # from `borrow` to `give_back`
     lane: Lane | None = None
     granted: Callable[[Lane | Failure], object] | None = None  # while it waits
     timer: Timer = NO_TIMER
+    share: int = 0
 
 
 class Pool:
@@ -62,7 +66,7 @@ class Pool:
         self.settings = upstream.settings
         self.common = self.settings.sharing in ("all", "single")
         self.groups: dict[Hashable, Group] = {}
-        self._loans: Counter[int] = Counter()  # by share
+        self._loans: dict[int, int] = {}  # by share
         self._sweeper = NO_TIMER
         self._explained = False
         self._closed: Failure | None = None
@@ -75,7 +79,7 @@ class Pool:
         """Lend a lane for as long as a request's call lasts."""
         call, profile = request.call, request.profile
         may_be_asked = call.method in revisions.MAY_ASK and (profile is None or profile.can_be_asked)
-        use = Use.ALONE if request.level or may_be_asked else Use.SHARED
+        use = ALONE if request.level or may_be_asked else SHARED
         loan = Loan(request.caller, profile.initialize_params if profile else OWN_PARAMS, use)
 
         def granted(lane: Lane | Failure) -> None:
@@ -99,16 +103,17 @@ class Pool:
 
     def borrow(self, loan: Loan, granted: Callable[[Lane | Failure], object]) -> None:
         """`granted` gets the lane, at once or after a wait in the caller's queue."""
-        share, limit = loan.caller.share, self.settings.max_calls
-        if self._closed or self._loans[share] >= limit:
+        loan.share = share = loan.caller.share
+        held, limit = self._loans.get(share, 0), self.settings.max_calls
+        if self._closed or held >= limit:
             text = f"this caller already has {limit} calls in flight (--max-calls)."
             granted(self._closed or Failure("at_capacity", text))
             return
         if self.common:
-            loan.initialize_params, loan.use = OWN_PARAMS, Use.SHARED if loan.use is Use.ALONE else loan.use
-        self._loans[share] += 1
+            loan.initialize_params, loan.use = OWN_PARAMS, SHARED if loan.use is ALONE else loan.use
+        self._loans[share] = held + 1
         group = loan.group = self._group(loan.caller)
-        if not (group.queue and loan.use is Use.ALONE) and (lane := self._lend(group, loan)):
+        if not (group.queue and loan.use is ALONE) and (lane := self._lend(group, loan)):
             granted(lane)
             return
         loan.granted = granted
@@ -117,27 +122,26 @@ class Pool:
         self._serve_soon(group, 0)
 
     def give_back(self, loan: Loan) -> None:
-        group, lane, share = loan.group, loan.lane, loan.caller.share
+        group, lane, share = loan.group, loan.lane, loan.share
         if group is None:
             return
         loan.group = loan.lane = None
-        self._loans[share] -= 1
-        if not self._loans[share]:
-            del self._loans[share]
+        if held := self._loans.pop(share) - 1:
+            self._loans[share] = held
         if lane is None:
             loan.timer.cancel()
             group.queue.remove(loan)
         else:
             lane.last_used = self.upstream.clock.now
-            if loan.use is Use.WATCH:
+            if loan.use is WATCH:
                 lane.watches -= 1
             else:
                 lane.users, lane.reserved = lane.users - 1, False
-            if lane.unused and not (group.lasting and lane.conversation.greeting):
+            if not (group.lasting and lane.conversation.greeting) and lane.unused:
                 self._remove(group, lane)
         if group.queue:
             self._serve_soon(group, 0)
-        else:
+        elif group.timer.action or not group.lanes:
             self._forget_if_empty(group)
 
     def common_lane(self, caller: Caller) -> Lane:
@@ -178,7 +182,7 @@ class Pool:
 
     def _lend(self, group: Group, loan: Loan) -> Lane | None:
         for lane in group.lanes:
-            taken = lane.users if loan.use is Use.ALONE else lane.reserved and loan.use is Use.SHARED
+            taken = lane.users if loan.use is ALONE else lane.reserved and loan.use is SHARED
             if not taken and lane.conversation.setup.initialize_params == loan.initialize_params:
                 break
         else:
@@ -188,10 +192,10 @@ class Pool:
                     return None
                 self._remove(group, spare)
             lane = self._add_lane(group, loan.caller, loan.initialize_params)
-        if loan.use is Use.WATCH:
+        if loan.use is WATCH:
             lane.watches += 1
         else:
-            lane.users, lane.reserved = lane.users + 1, loan.use is Use.ALONE
+            lane.users, lane.reserved = lane.users + 1, loan.use is ALONE
         loan.lane = lane
         return lane
 

@@ -72,6 +72,11 @@ class Session:
         """Another replica could take it over. A session of the old transport ends with its stream."""
         return bool(self.revision) and self.transport != OLD_TRANSPORT
 
+    @property
+    def primed(self) -> bool:
+        """Its streams begin with an event that has an id and no data. Older clients choke on that."""
+        return self.revision >= revisions.NEWEST_HANDSHAKE
+
     def log(self, event: str, **fields: object) -> None:
         log.info(event, upstream=self.upstream.label, session=self.name, **fields)
 

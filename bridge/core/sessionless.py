@@ -148,7 +148,6 @@ class SessionlessRequest:
                 self.conversation.questions.refuse(question, Failure("client_unavailable", "the call has ended"))
             self._unanswered = {}
         if self.parked_at is None:
-            self._timer.cancel()
             self._deliver(outcome)
         else:
             fits = isinstance(outcome, Failure) or self._hold(outcome)

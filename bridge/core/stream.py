@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Literal, Protocol
 
 from msgspec import Raw
@@ -49,7 +49,7 @@ class Event:
         self.weight = 0 if answers or kind is Kind.REQUEST else min(self.size, MAX_QUEUED // 3)
 
 
-class StreamState(Enum):
+class StreamState(IntEnum):
     UNREAD = auto()  # it has no HTTP response, yet or any more
     UNDECIDED = auto()  # its response has not begun, and may still be one JSON body
     STREAMING = auto()
@@ -57,12 +57,13 @@ class StreamState(Enum):
     CLOSED = auto()
 
 
-_State = StreamState
+# Plain names, because each look-up on an enum costs Python 3.11 as much as a function call.
+UNREAD, UNDECIDED, STREAMING, ENDING, CLOSED = StreamState
 _MOVES = {
-    _State.UNREAD: {_State.UNDECIDED, _State.STREAMING, _State.CLOSED},
-    _State.UNDECIDED: {_State.STREAMING, _State.UNREAD, _State.CLOSED},
-    _State.STREAMING: {_State.ENDING, _State.UNREAD, _State.CLOSED},
-    _State.ENDING: {_State.CLOSED},
+    UNREAD: {UNDECIDED, STREAMING, CLOSED},
+    UNDECIDED: {STREAMING, UNREAD, CLOSED},
+    STREAMING: {ENDING, UNREAD, CLOSED},
+    ENDING: {CLOSED},
 }
 
 
@@ -80,7 +81,7 @@ class Stream:
         self.buffer = buffer
         self.form = form
         self.number = number or buffer.next_number()
-        self.state = _State.UNREAD
+        self.state = UNREAD
         self.unanswered = request_ids  # as far as the client knows; None for a stream without end
         self.owed = len(request_ids or ())  # responses that have not come yet
         self.queue: deque[Event] = deque()
@@ -95,7 +96,8 @@ class Stream:
     def _move(self, state: StreamState) -> None:
         assert state in _MOVES[self.state], (self.state, state)
         self.state = state
-        self._wake()
+        if self.reader:
+            self.reader.wake()
 
     def _wake(self) -> None:
         if self.reader:
@@ -104,21 +106,22 @@ class Stream:
     @property
     def takes_events(self) -> bool:
         """It can carry more than responses."""
-        return self.form != "json" and self.state is not _State.CLOSED
+        return self.form != "json" and self.state is not CLOSED
 
     @property
     def finished(self) -> bool:
-        ending = self.state in (_State.ENDING, _State.CLOSED)
+        ending = self.state in (ENDING, CLOSED)
         return not self.queue and (ending or (self.unanswered is not None and not self.owed))
 
     # For its reader.
 
     def attach(self, reader: Reader, *, streaming: bool) -> None:
         """A reader that it had before is woken, and finds itself replaced."""
-        self._wake()
+        if self.state is UNREAD:
+            self._move(STREAMING if streaming else UNDECIDED)
+        else:
+            self._wake()
         self.reader = reader
-        if self.state is _State.UNREAD:
-            self._move(_State.STREAMING if streaming else _State.UNDECIDED)
         if not streaming and self.form != "json":
             self.wait()
 
@@ -144,9 +147,12 @@ class Stream:
         if self.reader is not reader:
             return
         self._quiet_timer.cancel()
-        if self.state in (_State.UNDECIDED, _State.STREAMING):
-            self._move(_State.UNREAD)
         self.reader, on_cut, self.on_cut = None, self.on_cut, ()
+        if not (self.owed or self.queue or self.unanswered is None):
+            self.close()  # it has said all that it had to
+            return
+        if self.state in (UNDECIDED, STREAMING):
+            self._move(UNREAD)
         self.buffer.detached(self)
         for action in on_cut if self.owed or self.unanswered is None else ():
             action()
@@ -156,7 +162,7 @@ class Stream:
     def push(self, event: Event) -> None:
         if event.answers:
             self.owed -= 1
-        if self.state is not _State.CLOSED:
+        if self.state is not CLOSED:
             self.add(event)
             self.buffer.grown(event)
             if event.answers:
@@ -171,7 +177,7 @@ class Stream:
             self.respond_with(request_id, outcome.readdressed(Raw(request_id)))
 
     def respond_with(self, request_id: bytes, data: Encoded) -> None:
-        if self.owed == 1 and self.state is _State.UNDECIDED and self.form != "sse" and not self.queue:
+        if self.owed == 1 and self.state is UNDECIDED and self.form != "sse" and not self.queue:
             self.sole, self.owed = data, 0
             self._wake()
         else:
@@ -183,8 +189,8 @@ class Stream:
             self.start_streaming()
 
     def start_streaming(self) -> None:
-        if self.state is _State.UNDECIDED and self.sole is None:
-            self._move(_State.STREAMING)
+        if self.state is UNDECIDED and self.sole is None:
+            self._move(STREAMING)
         else:
             self._wake()
 
@@ -215,15 +221,15 @@ class Stream:
 
     def end(self) -> None:
         """Nothing more will come. A reader still gets what is queued."""
-        if self.state is _State.UNREAD:
+        if self.state is UNREAD:
             self.close()
-        elif self.state is _State.STREAMING:
-            self._move(_State.ENDING)
+        elif self.state is STREAMING:
+            self._move(ENDING)
 
     def close(self) -> None:
         """Nobody will read the rest."""
-        if self.state is not _State.CLOSED:
-            self._move(_State.CLOSED)
+        if self.state is not CLOSED:
+            self._move(CLOSED)
             if self.queue:
                 self.drop(lambda _: True)
             del self.buffer.streams[self.number]

@@ -11,7 +11,7 @@ from bridge.core.mount import Mount
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 from bridge.front import oauth, writer
-from bridge.front.bodies import read_body
+from bridge.front.bodies import read_body, take_small_body
 from bridge.front.guard import Guard
 from bridge.service.bridge import Bridge
 from bridge.service.gate import Claim, Gate
@@ -42,9 +42,14 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             exchange = Exchange(request, guard.identify(request), mount, driver)
             gate.identify(exchange)
             if request.method == "POST":
-                exchange.body = body = await read_body(request, mount.settings.max_message, driver)
-                exchange.messages, exchange.batch = jsonrpc.decode_from_client(body), jsonrpc.is_batch(body)
-                exchange.requests = [message for message in exchange.messages if message.is_request]
+                if not take_small_body(exchange):
+                    await read_body(exchange)
+                body = exchange.body
+                exchange.messages = messages = jsonrpc.decode_from_client(body)
+                if jsonrpc.is_batch(body):
+                    exchange.batch, exchange.requests = True, [message for message in messages if message.is_request]
+                elif messages[0].is_request:
+                    exchange.requests = messages
             claim = front(exchange)
             response = None if gate.admits_at_once(exchange, claim) else await gate.admit(exchange, claim)
             if response is None:
@@ -52,9 +57,9 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
         except Failure as failure:
             response = refuse(exchange, claim, failure)
         finally:
-            if exchange:
+            if exchange and exchange.held:
                 with driver:
-                    core.budget.release(len(exchange.body))
+                    core.budget.release(exchange.held)
         if response.status in (401, 403):
             oauth.point_at_bridge(mount.settings, request, response, resource)
         if core.draining:

@@ -88,10 +88,8 @@ class Guard:
         if query:
             pairs = [pair for pair in query.split("&") if urls.parameter_name(pair) not in _SESSION_PARAMETERS]
             query = urls.quoted("&".join(pairs))
-        forwarded, trace = (
-            _pick(headers, self._forwarded),
-            _pick(headers, self._traced) if "traceparent" in headers else (),
-        )
+        forwarded = _pick(headers, self._forwarded)
+        trace = _pick(headers, self._traced) if "traceparent" in headers else ()
         return Credentials(forwarded, query, trace) if forwarded or query or trace else NO_CREDENTIALS
 
 

@@ -1,15 +1,14 @@
 """Streamable HTTP with sessions: revisions 2025-03-26 to 2025-11-25."""
 
+from collections.abc import Awaitable
 from functools import partial
 
 from aiohttp import web
 
-from bridge.core.session import Session
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 from bridge.front import writer
-from bridge.service.gate import Claim
-from bridge.wire import revisions
+from bridge.service.gate import Claim, Serve
 from bridge.wire.event_id import EventId
 
 
@@ -18,8 +17,10 @@ def claim(exchange: Exchange) -> Claim:
     serve = _BY_METHOD.get(request.method)
     if serve is None:
         raise Failure("http_method_not_allowed", "this endpoint takes POST, GET and DELETE", allow="POST, GET, DELETE")
-    if len(messages) == 1 and messages[0].method == "initialize" and messages[0].id:
-        return Claim(_initialize)
+    if len(messages) == 1 and messages[0].is_request:
+        if messages[0].method == "initialize":
+            return Claim(_initialize)
+        serve = _call
     session_id = request.headers.get("Mcp-Session-Id") or request.headers.get("X-Session-ID")
     if not session_id and request.method == "GET":
         session_id = request.query.get("sessionId")  # EventSource cannot set a header
@@ -43,20 +44,23 @@ async def _initialize(exchange: Exchange) -> web.StreamResponse:
 
 
 async def _post(exchange: Exchange) -> web.StreamResponse:
-    session, credentials, requests = exchange.session, exchange.caller.credentials, exchange.requests
-    assert session is not None
+    assert exchange.session is not None
     for message in exchange.messages:
         if message.method == "initialize":
             raise Failure("invalid_request", "`initialize` must be a request on its own")
         if not message.is_request:
-            await exchange.driver.wait(partial(session.tell, message, credentials))
-    if not requests:
-        return web.Response(status=202)
+            await exchange.driver.wait(partial(exchange.session.tell, message, exchange.caller.credentials))
+    return await _call(exchange) if exchange.requests else web.Response(status=202)
+
+
+def _call(exchange: Exchange) -> Awaitable[web.StreamResponse]:
+    session, credentials, requests = exchange.session, exchange.caller.credentials, exchange.requests
+    assert session is not None
     with exchange.driver:
         stream = session.outbox.stream_for([message.id for message in requests], writer.form(exchange), exchange)
         for message in requests:
             session.call(message, credentials, stream)
-    return await writer.reply(exchange, stream, ids=True, prime=_primes(session))
+    return writer.reply(exchange, stream, ids=True)
 
 
 async def _get(exchange: Exchange) -> web.StreamResponse:
@@ -64,7 +68,7 @@ async def _get(exchange: Exchange) -> web.StreamResponse:
     assert session is not None
     with exchange.driver:
         stream = session.listen(EventId.decode(exchange.request.headers.get("Last-Event-ID", "")), exchange)
-    return await writer.events(exchange, stream, ids=True, prime=_primes(session))
+    return await writer.events(exchange, stream, ids=True)
 
 
 async def _delete(exchange: Exchange) -> web.StreamResponse:
@@ -74,9 +78,4 @@ async def _delete(exchange: Exchange) -> web.StreamResponse:
     return web.Response(status=200)
 
 
-def _primes(session: Session) -> bool:
-    """Older clients choke on an event without data."""
-    return session.revision >= revisions.NEWEST_HANDSHAKE
-
-
-_BY_METHOD = {"POST": _post, "GET": _get, "DELETE": _delete}
+_BY_METHOD: dict[str, Serve] = {"POST": _post, "GET": _get, "DELETE": _delete}

@@ -1,5 +1,6 @@
 """Streamable HTTP without sessions: revision 2026-07-28, and 2025 clients under --sessions never."""
 
+from collections.abc import Awaitable
 from functools import partial
 
 from aiohttp import web
@@ -61,14 +62,14 @@ def _supported(settings: Settings) -> tuple[str, ...]:
     return _WITH_SESSIONS if settings.sessions == "prefer" else (revisions.STATELESS, *_WITH_SESSIONS)
 
 
-async def _call(profile: stateless.Profile, exchange: Exchange) -> web.StreamResponse:
+def _call(profile: stateless.Profile, exchange: Exchange) -> Awaitable[web.StreamResponse]:
     mount, message = exchange.mount, exchange.messages[0]
     with exchange.driver:
         if message.method == "subscriptions/listen":
             stream = mount.listen(message, exchange.caller, profile, exchange)
         else:
             stream = mount.call([message], exchange.caller, profile, writer.form(exchange), exchange)
-    return await writer.reply(exchange, stream, strict=True)
+    return writer.reply(exchange, stream, strict=True)
 
 
 async def _resume(exchange: Exchange) -> web.StreamResponse:

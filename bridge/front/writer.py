@@ -6,7 +6,7 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp_sse import EventSourceResponse
 
-from bridge.core.stream import Form, Stream, StreamState
+from bridge.core.stream import UNDECIDED, Form, Stream
 from bridge.errors import Failure
 from bridge.exchange import WRITE_TIMEOUT, Exchange
 from bridge.wire import message as jsonrpc
@@ -15,6 +15,7 @@ from bridge.wire.large import SLICE, Encoded, Large
 
 _NEVER_BLOCKS = 1 << 14  # bytes; below the transport's high-water mark
 _JSON = {"Content-Type": "application/json"}
+_EVENTS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _BOTH = "application/json, text/event-stream"
 _RETRY_LATER = b"retry: 1000\n\n"
 
@@ -55,21 +56,21 @@ def excuse(exchange: Exchange, failure: Failure) -> web.Response:
     return web.Response(body=b"[%b]" % errors if exchange.batch else errors, headers=_JSON)
 
 
-async def reply(
-    exchange: Exchange, stream: Stream, *, ids: bool = False, prime: bool = False, strict: bool = False
-) -> web.StreamResponse:
+async def reply(exchange: Exchange, stream: Stream, *, ids: bool = False, strict: bool = False) -> web.StreamResponse:
     """Answer a POST. With `strict`, every failure has its own HTTP status, and without it only 401 and 403 do."""
     status, failure = 200, None
     try:
-        while stream.owed and stream.state is StreamState.UNDECIDED:
+        while stream.owed and stream.state is UNDECIDED:
             await exchange.changed()
         body, stream.sole = stream.sole, None
         if body is None:
-            undecided = stream.state is StreamState.UNDECIDED
+            undecided = stream.state is UNDECIDED
             if undecided and all(event.failure for event in stream.queue) and (failure := stream.queue[0].failure):
                 status = failure.status if strict or failure.status in (401, 403) else 200
             if not undecided or (stream.form == "sse" and status == 200):
-                return await events(exchange, stream, ids=ids, prime=prime)
+                if stream.finished and sum(event.size for event in stream.queue) <= _NEVER_BLOCKS:
+                    return _all_events(exchange, stream, ids)
+                return await events(exchange, stream, ids=ids)
             with exchange.driver:
                 body = b",".join([bytes(stream.take().data) for _ in range(len(stream.queue))])
         if exchange.batch:
@@ -82,9 +83,7 @@ async def reply(
             stream.detach(exchange)
 
 
-async def events(
-    exchange: Exchange, stream: Stream, *, ids: bool = False, prime: bool = False, opening: bytes = b""
-) -> web.StreamResponse:
+async def events(exchange: Exchange, stream: Stream, *, ids: bool = False, opening: bytes = b"") -> web.StreamResponse:
     """Write a stream as events until it finishes, is cut, or goes on in another response."""
     driver = exchange.driver
     # With a timeout it has the kernel notice a client that vanished, which a call's stream can do without.
@@ -95,9 +94,7 @@ async def events(
         response.stop_streaming()  # its own pings could land inside an event that is written in pieces
         with driver:
             stream.start_streaming()
-            if prime:
-                stream.resumable = True
-                opening = sse.priming(stream.buffer.event_id(stream, None))
+            opening = opening or _priming(exchange, stream, ids)
         parts: list[Encoded] = [opening] if opening or stream.queue else [sse.KEEPALIVE]
         while stream.reader is exchange:
             with driver:
@@ -119,6 +116,20 @@ async def events(
         with driver:
             stream.detach(exchange)
     return response
+
+
+def _all_events(exchange: Exchange, stream: Stream, ids: bool) -> web.Response:
+    """A stream that is complete before it has begun takes one write."""
+    with exchange.driver:
+        body = _priming(exchange, stream, ids) + b"".join(map(bytes, _frames(stream, ids)))
+    return web.Response(body=body, headers=_EVENTS)
+
+
+def _priming(exchange: Exchange, stream: Stream, ids: bool) -> bytes:
+    if not (ids and exchange.session and exchange.session.primed):
+        return b""
+    stream.resumable = True
+    return sse.priming(stream.buffer.event_id(stream, None))
 
 
 def _frames(stream: Stream, ids: bool) -> list[Encoded]:

@@ -14,11 +14,13 @@ from bridge.errors import Failure, shutting_down
 from bridge.exchange import Exchange
 from bridge.service.bridge import Bridge
 
+Serve = Callable[[Exchange], Awaitable[web.StreamResponse]]
+
 
 class Claim(msgspec.Struct):
     """What a front has made of a request. One that names neither a session nor a parked call is new work."""
 
-    serve: Callable[[Exchange], Awaitable[web.StreamResponse]]
+    serve: Serve
     # Says what the client gets for a failure that is no fault of its own, where an HTTP error will not do.
     excuse: Callable[[Exchange, Failure], web.Response] | None = None
     session_id: str = ""

@@ -84,7 +84,7 @@ class Reader:
         return bool(chunk)
 
     def _decode(self, data: bytes | bytearray) -> list[Message]:
-        if not rawjson.is_utf8(data):
+        if not (data.isascii() or rawjson.is_utf8(data)):
             data = data.decode(errors="replace").encode()  # what any client's SSE parser would make of it
         if payloads.enabled:
             payloads.log("from upstream", data)

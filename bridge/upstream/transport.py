@@ -64,10 +64,11 @@ class Transport:
         for _ in range(_MAX_REDIRECTS):
             url = urls.with_query(self._url, credentials.query) if credentials.query else self._url
             try:
-                response = await client.http.post(
+                response = await client.http.request(
+                    "POST",
                     url,
                     data=network.json_body(body),
-                    headers=self._headers(url, credentials),
+                    headers=self._headers(url, credentials) or None,
                     allow_redirects=False,  # aiohttp would turn it into a GET, or take credentials elsewhere
                 )
                 try:

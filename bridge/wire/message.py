@@ -22,11 +22,11 @@ class Message:
     def __init__(self, fields: Members, large: bool = False) -> None:
         self.fields = fields
         self.large = large
-        self.method = rawjson.text(fields["method"]) if "method" in fields else ""
+        self.method = method = rawjson.text(fields["method"]) if "method" in fields else ""
         # A copy, because a Raw keeps its whole source alive.
         raw_id = bytes(fields["id"]) if "id" in fields else b""
-        self.id = raw_id if raw_id and raw_id[0] in _ID_STARTS else b""
-        self.is_request = bool(self.method and self.id)
+        self.id = raw_id = raw_id if raw_id and raw_id[0] in _ID_STARTS else b""
+        self.is_request = method != "" and raw_id != b""
         # Some servers write `"error": null` beside a result.
         self.error = fields["error"] if "error" in fields and rawjson.is_object(fields["error"]) else None
         self.meta = _NONE  # params._meta, of a client's message only
@@ -80,13 +80,13 @@ def is_batch(body: bytes | bytearray) -> bool:
 
 def decode(body: bytes | bytearray) -> list[Message]:
     """The messages in one body or event. Raises one of rawjson.MALFORMED."""
-    if is_batch(body):
+    if body[:1] != b"{" and is_batch(body):
         return [Message(rawjson.members(item)) for item in rawjson.items(body)]
     return [Message(rawjson.members(body), len(body) > SLICE)]
 
 
 def decode_from_client(body: bytes | bytearray) -> list[Message]:
-    if not rawjson.is_utf8(body):
+    if not (body.isascii() or rawjson.is_utf8(body)):
         raise Failure("parse_error", "the body is not UTF-8")
     try:
         messages = decode(body)
