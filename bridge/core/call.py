@@ -82,6 +82,18 @@ _NOBODY = Callback(ignore)
 class Call:
     """A conversation moves it from state to state. Anyone may `end` it, and only the first outcome counts."""
 
+    state = NEW
+    translated = False  # it is of revision 2026-07-28, whose additions the server must not see
+    id = 0  # towards the server, where it is also the progress token
+    table: dict[int, "Call"] | None = None  # its conversation's calls
+    connection: Connection | None = None  # where it was last sent
+    post: Post | None = None  # while that POST is under way
+    refusal: Failure | None = None  # how that POST failed
+    repeatable = True  # until it has been sent again, or the server has asked the client something
+    started = deadline = time_left = 0.0
+    timer = NO_TIMER
+    held = 0  # bytes that it has charged to the budget
+
     def __init__(
         self, upstream: Upstream, message: Message, credentials: Credentials, sink: Sink, goal: Goal = RESPONSE
     ) -> None:
@@ -91,19 +103,7 @@ class Call:
         self.credentials = credentials
         self.sink = sink
         self.goal = goal
-        self.state = NEW
-        self.translated = False  # it is of revision 2026-07-28, whose additions the server must not see
         self.token = progress_token(message) if message.meta else None  # the client's
-        self.id = 0  # towards the server, where it is also the progress token
-        self.table: dict[int, Call] | None = None  # its conversation's calls
-        self.connection: Connection | None = None  # where it was last sent
-        self.post: Post | None = None  # while that POST is under way
-        self.refusal: Failure | None = None  # how that POST failed
-        self.repeatable = True  # until it has been sent again, or the server has asked the client something
-        self.started = self.deadline = self.time_left = 0.0
-        self.timer = NO_TIMER
-        self._expired: Callable[[Call], None] = ignore
-        self.held = 0  # bytes that it has charged to the budget
 
     def move(self, state: CallState) -> None:
         assert state in _MOVES[self.state], (self.state, state)

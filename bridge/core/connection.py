@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from functools import partial
 from typing import Protocol
 
 from bridge.core.caller import Credentials
@@ -163,7 +164,7 @@ class Connection:
         """The caller sets the deadline, since a POST may block until its tool ends."""
         post = Post(self, body, credentials, confirm)
         if self.state is CLOSED:
-            post.timer = self.upstream.clock.after(0, lambda: post.finish(self.failure))
+            post.timer = self.upstream.clock.after(0, partial(post.finish, self.failure))
         else:
             self.upstream.core.orders.append(post)
         return post

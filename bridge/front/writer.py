@@ -86,12 +86,17 @@ async def reply(exchange: Exchange, stream: Stream, *, ids: bool = False, strict
 async def events(exchange: Exchange, stream: Stream, *, ids: bool = False, opening: bytes = b"") -> web.StreamResponse:
     """Write a stream as events until it finishes, is cut, or goes on in another response."""
     driver = exchange.driver
-    # With a timeout it has the kernel notice a client that vanished, which a call's stream can do without.
-    timeout = None if ids and stream.unanswered else WRITE_TIMEOUT
-    response = EventSourceResponse(allow_all_methods=True, send_timeout=timeout)
+    # It has the kernel notice a client that vanished, which the stream of a session's call can do without.
+    watched = not (ids and stream.unanswered)
+    response = (
+        EventSourceResponse(allow_all_methods=True, send_timeout=WRITE_TIMEOUT)
+        if watched
+        else web.StreamResponse(headers=_EVENTS)
+    )
     try:
         await exchange.begin(response)
-        response.stop_streaming()  # its own pings could land inside an event that is written in pieces
+        if isinstance(response, EventSourceResponse):
+            response.stop_streaming()  # its own pings could land inside an event that is written in pieces
         with driver:
             stream.start_streaming()
             opening = opening or _priming(exchange, stream, ids)

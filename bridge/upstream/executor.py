@@ -49,7 +49,9 @@ class Executor:
             self._reading.pop(order.connection).cancel()
 
     def _post(self, post: Post) -> None:
-        self._posting[post] = asyncio.Task(self._send(self.transports[post.connection], post), loop=self._driver.loop)
+        self._posting[post] = asyncio.Task(
+            self._send(self.transports[post.connection], post), loop=self._driver.loop, name="post"
+        )
 
     def _abort(self, order: Abort) -> None:
         if task := self._posting.pop(order.post, None):

@@ -71,16 +71,13 @@ class Transport:
                     headers=self._headers(url, credentials) or None,
                     allow_redirects=False,  # aiohttp would turn it into a GET, or take credentials elsewhere
                 )
-                try:
-                    accepted = response.status < 300
-                    # Also a 202's body must be read, or its socket cannot be used again.
-                    if accepted and response.content.is_eof() and response.content.total_bytes < _SHORTEST_REPLY:
-                        reply = b""
-                    else:
+                accepted, content = response.status < 300, response.content
+                if accepted and content.is_eof() and content.total_bytes < _SHORTEST_REPLY:
+                    reply = b""  # its socket is free again already
+                else:
+                    async with response:  # also a 202's body must be read, or its socket cannot be used again
                         limit = self._upstream.settings.max_message if accepted else _MAX_ERROR_BODY
                         reply = await read_up_to(response, limit)
-                finally:
-                    response.release()
             except TRANSPORT_ERRORS as error:
                 raise client.translate(error) from None
             if "Set-Cookie" in response.headers:
