@@ -124,6 +124,11 @@ class Settings:
             return None
         return str(URL(self.public_url).with_user(None).with_query(None)).rstrip("/").removesuffix("/mcp")
 
+    @property
+    def knows_clients(self) -> bool:
+        """Each client of 2026-07-28 that can be told from the others gets a conversation of its own."""
+        return self.sharing == "caller" and self.sessions != "never"
+
     def by_upstream(self) -> dict[str, "Settings"]:
         """The settings in force for each upstream. The one at the top level has the name ""."""
         found = {"": self} if self.url else {}

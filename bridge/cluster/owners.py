@@ -11,12 +11,14 @@ from tenacity import AsyncRetrying, RetryCallState, RetryError, retry_if_result,
 
 from bridge.cluster import relay
 from bridge.cluster.store import Peer, Store
+from bridge.core.cookie_session import first_record
 from bridge.core.record import binding_of, key_of
 from bridge.core.session import OLD_TRANSPORT, Session
 from bridge.errors import Failure, shutting_down
 from bridge.exchange import Exchange
 
 T = TypeVar("T")
+Found = Session | web.StreamResponse
 
 # How long a request looks for its owner: long enough for a dead one's lease to run out.
 PATIENCE = 10.0
@@ -26,7 +28,11 @@ _PAUSE = 0.1
 def check_owner(exchange: Exchange, session_id: str, binding: str, fits: bool) -> None:
     """Another caller's session is as unknown as one that does not exist."""
     if not fits or binding != binding_of(session_id, exchange.caller):
-        raise Failure("session_unknown", "the session is unknown or has ended. Send `initialize` again.")
+        raise _unknown()
+
+
+def _unknown() -> Failure:
+    return Failure("session_unknown", "the session is unknown or has ended. Send `initialize` again.")
 
 
 class Owners:
@@ -39,7 +45,8 @@ class Owners:
         self._registry = exchange.mount.registry
         self._relayed = relay.HEADER in exchange.request.headers
 
-    async def find(self, session_id: str) -> Session | web.StreamResponse:
+    async def find(self, session_id: str, opens: bytes) -> Found:
+        """With `opens`, the params of `initialize`, a session that nobody has is opened."""
         store, sessions = self._store, self._registry.sessions
         if not store.sure:
             await store.make_sure()
@@ -54,7 +61,7 @@ class Owners:
             owner = None if session or self._relayed else store.known_owner(key_of(session_id))
             if owner and (response := await self._forward(owner)) is not None:
                 return response
-            return await _persist(partial(self._look, session_id))
+            return await _persist(partial(self._look, session_id, opens))
 
     async def at_maker(self, handle: str) -> web.StreamResponse | None:
         """Try the replica that made a session id or a `requestState`. None if that is this one, or gone."""
@@ -73,25 +80,25 @@ class Owners:
         with self._passing_on():
             return await _persist(attempt)
 
-    async def _look(self, session_id: str) -> Session | web.StreamResponse | None:
+    async def _look(self, session_id: str, opens: bytes) -> Found | None:
         """None if it is worth looking again."""
         store, exchange, key = self._store, self._exchange, key_of(session_id)
         if session := self._registry.sessions.get(session_id):
+            return session
+        first_choice = opens and store.made(session_id) and not self._core.draining
+        if first_choice and (session := await self._open(session_id, opens)):
             return session
         try:
             record = await store.look_up(key)
         except Failure as failure:
             if failure.reason == "store_settling":
-                return None
-            if failure.reason == "store_unavailable" and (response := await self.at_maker(session_id)) is not None:
-                return response
-            raise
-        # Its maker may not have been able to register it.
-        if record is None and (response := await self.at_maker(session_id)) is not None:
-            return response
-        fits = record is not None and record.upstream == exchange.mount.upstream.name
-        check_owner(exchange, session_id, record.binding if record else "", fits)
-        assert record is not None
+                return await self.at_maker(session_id) if opens else None
+            if failure.reason != "store_unavailable":
+                raise
+            return await self._without_record(session_id, opens, failure)
+        if record is None:
+            return await self._without_record(session_id, opens, _unknown())
+        check_owner(exchange, session_id, record.binding, record.upstream == exchange.mount.upstream.name)
         owner = await store.peer(record.owner) if record.owner not in ("", store.id) else None
         if owner is None:
             check_owner(exchange, session_id, record.binding, record.transport != OLD_TRANSPORT)
@@ -101,6 +108,30 @@ class Owners:
                 with exchange.driver:
                     return self._registry.restore(session_id, exchange.caller, adopted)
         return await self._forward(owner) if owner else None
+
+    async def _without_record(self, session_id: str, opens: bytes, failure: Failure) -> Found | None:
+        """The replica that made the id may have the session all the same, and is the first choice to open it."""
+        try:
+            response = await self.at_maker(session_id)
+        except Failure as unanswered:
+            if not opens or unanswered.reason != "store_unavailable":
+                raise
+            response = None
+        if response is not None:
+            return response
+        if not opens:
+            raise failure
+        return await self._forward(self._substitute()) if self._core.draining else await self._open(session_id, opens)
+
+    async def _open(self, session_id: str, initialize_params: bytes) -> Session | None:
+        """None if another replica was first."""
+        exchange, upstream = self._exchange, self._registry.upstream
+        with exchange.driver:
+            record = first_record(upstream, session_id, exchange.caller, initialize_params)
+        if not await self._store.claim(key_of(session_id), record, upstream.settings):
+            return None
+        with exchange.driver:
+            return self._registry.restore(session_id, exchange.caller, record, new=True)
 
     @contextmanager
     def _passing_on(self) -> Iterator[None]:

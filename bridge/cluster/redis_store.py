@@ -200,14 +200,15 @@ class RedisStore(Store):
         fields = await self._run("adopt", key, record.owner, record.epoch)
         return _decode(fields) if fields else None
 
+    async def claim(self, key: str, record: Record, settings: Settings) -> bool:
+        with suppress(Failure):  # while the store is away, new sessions open all the same
+            return self._down or bool(await self._run(*_saving(key, record, self.id, settings)))
+        return True
+
     def _command(self, session: Session, action: str) -> tuple[Any, ...]:
         if action == "forget":
             return action, session.key
-        record = session.record()
-        record.owner = self.id if action == "save" else ""
-        fields = chain.from_iterable(msgspec.structs.asdict(record).items())
-        ttl = session.upstream.settings.session_ttl * 1.5  # the record is renewed in the first half of that surplus
-        return "save", session.key, record.epoch, int(ttl * 1000), *fields
+        return _saving(session.key, session.record(), self.id if action == "save" else "", session.upstream.settings)
 
     def _write_later(self, session: Session | None = None, action: str = "") -> None:
         if session:
@@ -250,6 +251,12 @@ class RedisStore(Store):
         if not self._down:
             log.warning("store unavailable: only sessions whose owner is known carry on", cause=type(error).__name__)
         self._down, self._generation = True, b""
+
+
+def _saving(key: str, record: Record, owner: str, settings: Settings) -> tuple[Any, ...]:
+    record.owner = owner
+    ttl = settings.session_ttl * 1.5  # the record is renewed in the first half of that surplus
+    return "save", key, record.epoch, int(ttl * 1000), *chain.from_iterable(msgspec.structs.asdict(record).items())
 
 
 def _decode(flat: list[bytes]) -> Record:

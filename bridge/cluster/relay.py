@@ -31,6 +31,7 @@ _PASSED_BACK = (
     "WWW-Authenticate",
     "Retry-After",
     "Allow",
+    "Set-Cookie",
 )
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=1)
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -98,7 +99,7 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
 
 
 async def _copy(exchange: Exchange, answer: aiohttp.ClientResponse, stream: web.StreamResponse) -> web.StreamResponse:
-    headers = {name: answer.headers[name] for name in _PASSED_BACK if name in answer.headers}
+    headers = CIMultiDict((name, content) for name in _PASSED_BACK for content in answer.headers.getall(name, ()))
     if answer.content_length is not None and answer.content_length <= SLICE:
         return web.Response(status=answer.status, headers=headers, body=await answer.read())
     stream.set_status(answer.status)

@@ -9,6 +9,7 @@ import aiohttp
 from bridge.core.record import Record
 from bridge.core.registry import Write
 from bridge.core.session import Session
+from bridge.settings import Settings
 
 
 @dataclass(eq=False)
@@ -38,6 +39,9 @@ class Store:
         """That no session of this process has been adopted behind its back."""
         return True
 
+    def made(self, handle: str) -> bool:
+        return not self.id or handle.startswith(self.id + ".")
+
     async def maker(self, handle: str) -> Peer | None:
         """The other replica that made a handle, if it lives."""
         replica_id, dot, _ = handle[:64].partition(".")
@@ -59,6 +63,10 @@ class Store:
     async def look_up(self, key: str) -> Record | None:
         """None only if the session surely does not exist."""
         return None
+
+    async def claim(self, key: str, record: Record, settings: Settings) -> bool:
+        """Become the first owner of a session that any replica might open. False if it has had an owner."""
+        return True
 
     async def adopt(self, key: str, record: Record) -> Record | None:
         return None

@@ -40,14 +40,16 @@ class Caller(msgspec.Struct, frozen=True):
     binding: tuple[str, ...] = ()  # the bridge token and the --caller-header values, if there is any
     address: str = ""
     local: bool = False
+    cookie: str = ""  # the bridge's own, which tells one client from the caller's others
 
     @property
     def identity(self) -> Hashable:
         return self.credentials.headers, self.credentials.query, self.binding
 
     @property
-    def anonymous(self) -> bool:
-        return not (self.credentials.headers or self.credentials.query or self.binding)
+    def recognisable(self) -> bool:
+        """Its identity tells it from other callers. All local requests without credentials are one caller."""
+        return bool(self.local or self.credentials.headers or self.credentials.query or self.binding)
 
     @property
     def share(self) -> int:

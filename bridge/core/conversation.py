@@ -92,6 +92,7 @@ class Conversation:
         self.audience = audience
         self.setup = setup
         self.share = caller.share
+        self.identity = caller.identity if caller.recognisable else None
         self.state = _State.IDLE
         self.connection: Connection | None = None  # past its handshake
         self.greeting: Greeting | None = None
@@ -196,7 +197,7 @@ class Conversation:
             self._move(_State.CONNECTING)
             self._reconnect_timer.cancel()
             self._handshake = Handshake(self.upstream, self, self.setup, credentials, self._handshake_ended)
-            self._handshake.start()
+            self._handshake.start(self.identity)
 
     def _reconnect(self) -> None:
         if self.audience.listening:

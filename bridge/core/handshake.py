@@ -1,6 +1,6 @@
 """Opens a connection, initializes it, and sets on it what the client had set on the one before."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from msgspec import Raw
@@ -85,8 +85,6 @@ class Handshake:
     Each attempt takes a new connection, since a refusal may have ended the last one.
     """
 
-    connection: Connection
-
     def __init__(
         self,
         upstream: Upstream,
@@ -96,6 +94,7 @@ class Handshake:
         done: Callable[[Greeting | Failure], None],
     ) -> None:
         self.credentials = credentials
+        self.connection = Connection(upstream, user, credentials)
         self._upstream = upstream
         self._user = user
         self._setup = setup
@@ -105,7 +104,21 @@ class Handshake:
         self._retry_until = upstream.clock.now + upstream.settings.connect_timeout
         self._timer = NO_TIMER
 
-    def start(self) -> None:
+    def start(self, identity: Hashable) -> None:
+        """First, the caller's clients that have left give up their connections."""
+        clock, departures = self._upstream.clock, self._upstream.departures
+
+        def go_on() -> None:
+            departures.make_way(identity, clock.now)
+            self._try()
+
+        all_gone_at = departures.make_way(identity, clock.now)
+        if all_gone_at > clock.now:
+            self._timer = clock.at(all_gone_at, go_on)
+        else:
+            self._try()
+
+    def _try(self) -> None:
         params = self._setup.initialize_params
         self._attempts = [params, params, _plainest(params)]
         self._open()
@@ -116,7 +129,8 @@ class Handshake:
         self.connection.close(failure)
 
     def _open(self) -> None:
-        self.connection = Connection(self._upstream, self._user, self.credentials)
+        if self.connection.failure:
+            self.connection = Connection(self._upstream, self._user, self.credentials)
         try:
             self.connection.open(self._opened)
         except Failure as failure:
@@ -185,7 +199,7 @@ class Handshake:
         away = failure.reason in ("upstream_unreachable", "upstream_lost")
         if self._done and away and upstream.restarting and upstream.clock.now < self._retry_until:
             due = upstream.clock.now + upstream.core.backoff(self._retries, 0.05, 1)
-            self._timer = upstream.clock.at(min(due, self._retry_until), self.start)
+            self._timer = upstream.clock.at(min(due, self._retry_until), self._try)
             self._retries += 1
         else:
             self._finish(failure)

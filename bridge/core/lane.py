@@ -1,15 +1,17 @@
 """A conversation for requests that have no session, and the routing of what its server says."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from msgspec import Raw
 
-from bridge.core.call import CallState
+from bridge.core.call import ENDED, NEW
 from bridge.core.caller import Caller, Credentials
-from bridge.core.clock import NO_TIMER
+from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.conversation import Conversation, ConversationState
 from bridge.core.handshake import Greeting, Setup
+from bridge.core.outbox import UNDELIVERED_SECONDS
 from bridge.core.question import Question
 from bridge.core.sessionless import SessionlessRequest
 from bridge.core.upstream import Upstream
@@ -17,6 +19,8 @@ from bridge.errors import Failure
 from bridge.wire import rawjson, revisions
 from bridge.wire.message import Message, Outcome
 
+# The Python SDK gives up after ten rounds, so a call that has had this many is the last choice for a question.
+_MANY_ROUNDS = 8
 # A client that listens again within this time keeps its subscriptions.
 PRUNE_SECONDS = 1.0
 
@@ -36,12 +40,18 @@ class Watcher(Protocol):
 
 
 class Lane:
-    """The audience of its conversation. The pool owns it, and counts its loans.
+    """The audience of its conversation. The pool owns it, unless it is private to one client.
 
-    A log or a question reaches a request only while that is the lane's one user.
+    In the pool, a log or a question reaches a request only while that is the lane's one user.
     """
 
-    def __init__(self, upstream: Upstream, siblings: list["Lane"], setup: Setup, caller: Caller, common: bool) -> None:
+    private = False
+    only_discovered = False  # nothing but `server/discover` has used it, so it may yet become private
+    discovered_again = False  # a further client has arrived since it was first used
+
+    def __init__(
+        self, upstream: Upstream, siblings: list["Lane"], setup: Setup, caller: Caller, *, common: bool
+    ) -> None:
         self.upstream = upstream
         self.siblings = siblings  # all of the caller's lanes
         self.common = common  # to many callers, so that no log or question can be attributed
@@ -53,6 +63,7 @@ class Lane:
         self.reserved = False  # for its one user
         self.last_used = upstream.clock.now
         self._prune_timer = NO_TIMER
+        self._held: dict[Question, Timer] = {}  # they came while no call was in flight
 
     @property
     def listening(self) -> bool:
@@ -69,10 +80,19 @@ class Lane:
     def run(self, request: SessionlessRequest) -> None:
         """Start a request's call, once the server sends logs of the level that it wants."""
         request.conversation, self.requests[request] = self.conversation, None
-        if request.level and self.reserved and not _includes(self.conversation.setup.level, request.level):
+        request.shares_questions = self.private
+        if (
+            request.level
+            and (self.reserved or self.private)
+            and not _includes(self.conversation.setup.level, request.level)
+        ):
             self._set_level_and_start(request)
         else:
             self.conversation.start(request.call)
+        if self._held and request.call.method in revisions.MAY_ASK:
+            for question in list(self._held):
+                self._held.pop(question).cancel()
+                self.questioned(question)
 
     def _set_level_and_start(self, request: SessionlessRequest) -> None:
         conversation, call = self.conversation, request.call
@@ -93,7 +113,7 @@ class Lane:
         def go_on(outcome: object) -> None:
             if isinstance(outcome, Failure):
                 call.end(outcome)
-            elif call.state is CallState.NEW:
+            elif call.state is NEW:
                 conversation.start(call)
 
         conversation.greet(call.credentials, greeted)
@@ -155,7 +175,7 @@ class Lane:
     def only_request(self) -> SessionlessRequest | None:
         """The one request that a log or a question must belong to."""
         request = None if self.common or self.users != 1 else next(iter(self.requests), None)
-        return request if request and request.call.state is not CallState.NEW else None
+        return request if request and request.call.state is not NEW else None
 
     def notified(self, message: Message) -> None:
         if message.method in revisions.LIST_CHANGES.values():
@@ -166,23 +186,47 @@ class Lane:
             for watcher in self.watchers:
                 if any(_covers(subscribed, uri) for subscribed in watcher.uris):
                     watcher.changed(message)
-        elif self.reserved and (request := self.only_request):
-            if message.method == "notifications/message":
-                request.logged(message)
-            elif message.method not in revisions.REMOVED:
+        elif message.method == "notifications/message":
+            any(request.logged(message) for request in self._recipients())
+        elif message.method not in revisions.REMOVED:
+            for request in self._recipients()[:1]:
                 request.progressed(message.encode())
 
+    def _recipients(self) -> list[SessionlessRequest]:
+        """Who may get a notification that names no call, the best first."""
+        if self.private:
+            return sorted(self.requests, key=lambda request: request.parked_at is None)[
+                ::-1
+            ]  # newest first, parked last
+        return [request] if self.reserved and (request := self.only_request) else []
+
     def questioned(self, question: Question) -> None:
-        request = self.only_request
-        if request and request.call.method in revisions.MAY_ASK:
-            request.questioned(question)
+        """All calls of a private lane are one client's, so any of them may carry the question."""
+        only = self.only_request
+        candidates = reversed(self.requests) if self.private else [only] if only else []
+        able = [each for each in candidates if each.call.method in revisions.MAY_ASK and each.call.state is not ENDED]
+        if able:
+            min(able, key=_burden).questioned(question, surely_its_own=len(self.requests) == 1)
+        elif (self.private or self.only_discovered) and not self.requests:
+            # Servers ask for the roots right after the handshake.
+            self._held[question] = self.upstream.clock.after(UNDELIVERED_SECONDS, partial(self._refuse, question))
         else:
-            failure = Failure("client_unavailable", "no client can be asked this at present")
-            self.conversation.questions.refuse(question, failure)
+            self._refuse(question)
+
+    def _refuse(self, question: Question) -> None:
+        self._held.pop(question, None)
+        failure = Failure("client_unavailable", "no client can be asked this at present")
+        self.conversation.questions.refuse(question, failure)
 
     def withdrawn(self, question: Question, cancellation: Message) -> None:
+        self._held.pop(question, NO_TIMER).cancel()
         for request in self.requests:
             request.withdrawn(question)
+
+
+def _burden(request: SessionlessRequest) -> tuple[bool, bool, int, int]:
+    """A parked request cannot ask anything until its client comes back."""
+    return request.rounds >= _MANY_ROUNDS, request.parked_at is not None, request.rounds, len(request.unanswered)
 
 
 def _includes(current_level: str, wanted: str) -> bool:

@@ -3,8 +3,10 @@
 from functools import partial
 
 from bridge.core.caller import Caller
+from bridge.core.cookie_session import CookieSession
 from bridge.core.pool import Loan, Pool, Use
 from bridge.core.registry import Registry
+from bridge.core.session import Session
 from bridge.core.sessionless import Parking, SessionlessRequest
 from bridge.core.stream import Buffer, Form, Reader, Stream
 from bridge.core.subscription import Subscription
@@ -15,7 +17,7 @@ from bridge.wire.message import Message
 
 
 class Mount:
-    """Everything that is kept for the clients of one upstream, and the way in for those that have no session."""
+    """Everything that is kept for the clients of one upstream, and the way in for those that have no Mcp-Session-Id."""
 
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
@@ -28,11 +30,17 @@ class Mount:
     @property
     def busy(self) -> bool:
         """Some call has not ended, or not been fetched."""
-        in_sessions = any(session.outbox.calls or session.opening for session in self.registry.sessions.values())
+        in_sessions = any(session.calls_in_flight or session.opening for session in self.registry.sessions.values())
         return in_sessions or bool(self.parking) or any(lane.users for lane in self.pool.lanes)
 
     def call(
-        self, requests: list[Message], caller: Caller, profile: stateless.Profile | None, form: Form, reader: Reader
+        self,
+        requests: list[Message],
+        caller: Caller,
+        session: Session | None,
+        profile: stateless.Profile | None,
+        form: Form,
+        reader: Reader,
     ) -> Stream:
         """Without a `profile`, the requests are of 2025, under --sessions never."""
         stream = Stream(Buffer(self.upstream), [request.id for request in requests], form)
@@ -42,27 +50,35 @@ class Mount:
                 text = f"{request.method[:80]} needs a session (--sessions never)"
                 stream.respond(request.id, Failure("method_not_found", text))
             else:
-                self.pool.run(SessionlessRequest(request, caller, stream, self.parking, profile))
+                runner = session if isinstance(session, CookieSession) else self.pool
+                runner.run(SessionlessRequest(request, caller, stream, self.parking, profile))
         return stream
 
-    def resume(self, retry: Message, caller: Caller, form: Form, reader: Reader) -> Stream:
+    def resume(self, retry: Message, caller: Caller, session: Session | None, form: Form, reader: Reader) -> Stream:
         """A client has come back with answers."""
         parked = self.parking.get(rawjson.text(retry.params["requestState"]))
-        if parked is None or not parked.is_repeated_by(retry, caller):
+        if parked is None or not parked.is_repeated_by(retry, caller, session.conversation if session else None):
             text = "requestState is unknown, used or expired, or belongs to another request. Start over without it."
             raise Failure("invalid_params", text)
         stream = Stream(parked.stream.buffer, [retry.id], form)
         stream.attach(reader, streaming=False)
+        if session:
+            session.touch()
         parked.resume(retry, caller, stream)
         return stream
 
-    def listen(self, request: Message, caller: Caller, profile: stateless.Profile, reader: Reader) -> Stream:
+    def listen(
+        self, request: Message, caller: Caller, session: Session | None, profile: stateless.Profile, reader: Reader
+    ) -> Stream:
         stream = Stream(Buffer(self.upstream), [request.id], "sse")
         subscription = Subscription(request, caller.credentials, stream)
         stream.attach(reader, streaming=False)
-        loan = Loan(caller, profile.initialize_params, Use.WATCH)
-        subscription.on_end = partial(self.pool.give_back, loan)
-        self.pool.borrow(loan, subscription.open)
+        if isinstance(session, CookieSession):
+            session.subscribe(subscription)
+        else:
+            loan = Loan(caller, profile.initialize_params, Use.WATCH)
+            subscription.on_end = partial(self.pool.give_back, loan)
+            self.pool.borrow(loan, subscription.open)
         return stream
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from bridge.core.question import Question
 from bridge.core.stream import Buffer, Event, Form, Kind, Reader, Stream, StreamState
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
+from bridge.wire import programs
 from bridge.wire.event_id import EventId
 from bridge.wire.message import Message
 
@@ -21,6 +22,7 @@ class Outbox(Buffer):
     """The audience of a session's conversation. `refuse` answers a question that no stream has taken."""
 
     pinned = False
+    program = programs.ORDINARY
 
     def __init__(self, upstream: Upstream, epoch: int, refuse: Callable[[Question, Failure], None]) -> None:
         super().__init__(upstream)
@@ -121,7 +123,7 @@ class Outbox(Buffer):
             self.standalone().push(Event(Kind.NOTIFICATION, message.encode()))
 
     def questioned(self, question: Question) -> None:
-        event = Event(Kind.REQUEST, question.message.encode(id=question.id))
+        event = Event(Kind.REQUEST, programs.encode_question(self.program, question.message, question.id))
 
         def check_delivery() -> None:
             if not event.sequence and not event.stream.reader:

@@ -22,15 +22,26 @@ from bridge.wire.message import Outcome
 PARKED_GRACE_SECONDS = 5.0
 # How often a queue looks for a parked request that could give way.
 _POLL_SECONDS = 0.25
+# A lane that discovered the server for a caller who cannot be recognised waits this long for its cookie.
+_COOKIE_SECONDS = 5.0
+_CANNOT_TELL_APART = (
+    "callers without credentials cannot be told apart, so each of their requests opens a connection. "
+    "To reuse connections, set --token, --caller-header or --sharing all"
+)
+_SEEM_TO_SHARE = (
+    "two clients that keep no cookies seem to share a connection, and so the server's state. "
+    "To keep them apart, set --sessions prefer"
+)
 
 
 class Use(Enum):
     ALONE = auto()  # nobody else uses the lane meanwhile
     SHARED = auto()  # others may, unless they need it alone
     WATCH = auto()  # anybody may, even alone
+    DISCOVER = auto()  # the same, and a client that comes back with its cookie may keep the lane
 
 
-ALONE, SHARED, WATCH = Use
+ALONE, SHARED, WATCH, DISCOVER = Use
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +79,7 @@ class Pool:
         self.groups: dict[Hashable, Group] = {}
         self._loans: dict[int, int] = {}  # by share
         self._sweeper = NO_TIMER
-        self._explained = False
+        self._warned: set[str] = set()
         self._closed: Failure | None = None
 
     @property
@@ -112,7 +123,7 @@ class Pool:
         if self.common:
             loan.initialize_params, loan.use = OWN_PARAMS, SHARED if loan.use is ALONE else loan.use
         self._loans[share] = held + 1
-        group = loan.group = self._group(loan.caller)
+        group = loan.group = self._group(loan.caller, discovering=loan.use is DISCOVER)
         if not (group.queue and loan.use is ALONE) and (lane := self._lend(group, loan)):
             granted(lane)
             return
@@ -133,11 +144,11 @@ class Pool:
             group.queue.remove(loan)
         else:
             lane.last_used = self.upstream.clock.now
-            if loan.use is WATCH:
+            if loan.use in (WATCH, DISCOVER):
                 lane.watches -= 1
             else:
                 lane.users, lane.reserved = lane.users - 1, False
-            if not (group.lasting and lane.conversation.greeting) and lane.unused:
+            if not ((group.lasting or lane.only_discovered) and lane.conversation.greeting) and lane.unused:
                 self._remove(group, lane)
         if group.queue:
             self._serve_soon(group, 0)
@@ -151,6 +162,19 @@ class Pool:
         group = self._group(caller)
         return group.lanes[0] if group.lanes else self._add_lane(group, caller, OWN_PARAMS)
 
+    def take_discovered(self, caller: Caller, initialize_params: bytes) -> Lane | None:
+        """Hand over a lane that was opened only for discovery, so that a lone client holds one connection."""
+        group = self.groups.get(caller.identity if caller.recognisable else caller.cookie)
+        for lane in group.lanes if group else ():
+            if group and lane.only_discovered and lane.unused and _fits(lane, initialize_params):
+                if lane.conversation.identity in self.upstream.departures:
+                    self._remove(group, lane)  # those who have left must close before the client's connection opens
+                    break
+                group.lanes.remove(lane)
+                self._forget_if_empty(group)
+                return lane
+        return None
+
     def close(self, failure: Failure) -> None:
         self._closed = failure
         self._sweeper.cancel()
@@ -159,31 +183,33 @@ class Pool:
         for lane in self.lanes:
             lane.close(failure)
 
-    def _group(self, caller: Caller) -> Group:
-        sharing = self.settings.sharing
-        key: Hashable = None
+    def _group(self, caller: Caller, *, discovering: bool = False) -> Group:
+        """A request whose cookie is malformed gets a lane to itself, since it is meant to meet no other's state."""
+        key: Hashable
+        by_caller = self.settings.sharing == "caller"
         if self.common:
-            key = caller.credentials
-        elif sharing == "caller" and (caller.local or not caller.anonymous):
-            key = caller.identity
-        elif sharing == "caller" and not self._explained:
-            self._explained = True
-            log.warning(
-                "callers without credentials cannot be told apart, so each of their requests opens a connection. "
-                "To reuse connections, set --token, --caller-header or --sharing all",
-                upstream=self.upstream.label,
-            )
+            key, lasting = caller.credentials, True
+        elif by_caller and caller.recognisable and (discovering or not caller.cookie):
+            key, lasting = caller.identity, True
+        else:
+            key, lasting = (discovering and caller.cookie) or object(), False
+            if by_caller and not caller.cookie:
+                self._warn_once(_CANNOT_TELL_APART)
         group = self.groups.get(key)
         if group is None:
-            group = Group(object() if key is None else key, lasting=key is not None)
-            self.groups[group.key] = group
+            group = self.groups[key] = Group(key, lasting)
             self._sweep_later()
         return group
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning(text, upstream=self.upstream.label)
 
     def _lend(self, group: Group, loan: Loan) -> Lane | None:
         for lane in group.lanes:
             taken = lane.users if loan.use is ALONE else lane.reserved and loan.use is SHARED
-            if not taken and lane.conversation.setup.initialize_params == loan.initialize_params:
+            if not taken and _fits(lane, loan.initialize_params):
                 break
         else:
             if len(group.lanes) >= self.settings.max_channels_per_caller:
@@ -192,15 +218,22 @@ class Pool:
                     return None
                 self._remove(group, spare)
             lane = self._add_lane(group, loan.caller, loan.initialize_params)
-        if loan.use is WATCH:
+            lane.only_discovered = loan.use is DISCOVER and bool(loan.caller.cookie)
+        if loan.use is DISCOVER:
+            lane.discovered_again = not lane.only_discovered
+        else:
+            lane.only_discovered = False
+        if loan.use in (WATCH, DISCOVER):
             lane.watches += 1
         else:
+            if lane.discovered_again and self.settings.knows_clients:
+                self._warn_once(_SEEM_TO_SHARE)
             lane.users, lane.reserved = lane.users + 1, loan.use is ALONE
         loan.lane = lane
         return lane
 
     def _add_lane(self, group: Group, caller: Caller, initialize_params: bytes) -> Lane:
-        group.lanes.append(Lane(self.upstream, group.lanes, Setup(initialize_params), caller, self.common))
+        group.lanes.append(Lane(self.upstream, group.lanes, Setup(initialize_params), caller, common=self.common))
         return group.lanes[-1]
 
     def _remove(self, group: Group, lane: Lane) -> None:
@@ -256,13 +289,18 @@ class Pool:
         for group in list(self.groups.values()):
             for lane in list(group.lanes):
                 conversation = lane.conversation
+                unclaimed = not group.lasting and lane.last_used < self.upstream.clock.now - _COOKIE_SECONDS
                 if conversation.state is ConversationState.RESTING and not lane.users:
                     for watcher in list(lane.watchers):
                         watcher.stop()  # its credentials no longer work: the client must listen anew
-                elif lane.last_used < long_ago and not (lane.listening or conversation.busy):
+                elif (lane.last_used < long_ago or unclaimed) and not (lane.listening or conversation.busy):
                     conversation.disconnect()
                 if lane.unused and not conversation.connection and lane in group.lanes:
                     self._remove(group, lane)
             self._forget_if_empty(group)
         if self.groups:
             self._sweep_later()
+
+
+def _fits(lane: Lane, initialize_params: bytes) -> bool:
+    return lane.conversation.setup.initialize_params == initialize_params

@@ -6,9 +6,10 @@ from typing import Literal
 
 from bridge.core.caller import Caller
 from bridge.core.clock import NO_TIMER
+from bridge.core.cookie_session import CookieSession
 from bridge.core.pool import Pool
 from bridge.core.record import Record
-from bridge.core.session import OLD_TRANSPORT, STREAMABLE, Session
+from bridge.core.session import COOKIE, OLD_TRANSPORT, STREAMABLE, Session
 from bridge.core.shared_session import SharedSession
 from bridge.errors import Failure
 
@@ -37,20 +38,25 @@ class Registry:
 
     def create(self, caller: Caller, transport: str = STREAMABLE, session_id: str = "") -> Session:
         details = session_id or self._core.new_handle(), caller, transport, self
-        single = self.upstream.settings.sharing == "single"
-        session = SharedSession(self._pool, *details) if single else Session(self.upstream, *details)
+        session: Session
+        if transport == COOKIE:
+            session = CookieSession(self._pool, *details)
+        elif self.upstream.settings.sharing == "single":
+            session = SharedSession(self._pool, *details)
+        else:
+            session = Session(self.upstream, *details)
         entry, roster = _Entry(self, session), self._core.sessions
         if not roster.admit(entry):
             text = f"all {roster.limit} sessions (--max-sessions) have calls in flight. Try again shortly."
             raise Failure("at_capacity", text)
         self.sessions[session.id], self._entries[session] = session, entry
-        entry.check_idle()
+        entry.watch()
         return session
 
-    def restore(self, session_id: str, caller: Caller, record: Record) -> Session:
+    def restore(self, session_id: str, caller: Caller, record: Record, *, new: bool = False) -> Session:
         if session_id not in self.sessions:  # else another request has adopted it meanwhile
             session = self.create(caller, record.transport, session_id)
-            session.restore(record, caller)
+            session.restore(record, caller, new=new)
             self.used(session, for_calls=True)
             self.save(session)
         return self.sessions[session_id]
@@ -61,6 +67,8 @@ class Registry:
             session.last_used = self._core.clock.now
             if for_calls:
                 self._core.sessions.touch(entry)
+            if session.leaving:
+                session.is_back()
             if entry.dormant:
                 entry.check_idle()
 
@@ -129,7 +137,7 @@ class _Entry:
     def check_idle(self) -> None:
         session = self._session
         clock, settings = session.upstream.clock, session.upstream.settings
-        if session.busy or session.outbox.listening:
+        if session.busy or session.listening:
             session.last_used = clock.now
         quiet = clock.now - session.last_used
         if clock.now >= session.last_used + settings.session_ttl:
@@ -137,10 +145,15 @@ class _Entry:
             return
         self.dormant = quiet >= settings.idle_timeout and bool(session.revision) and not session.conversation.connecting
         if self.dormant:
-            session.rest()
+            session.rest("--idle-timeout")
         if session.last_used - self._stored_at > settings.session_ttl / 4:  # renews the record before it expires
             self._stored_at = session.last_used
             self._registry.save(session)
+        self.watch()
+
+    def watch(self) -> None:
+        session = self._session
+        clock, settings = session.upstream.clock, session.upstream.settings
         self.timer.cancel()
         if self.dormant:
             self.timer = clock.at(session.last_used + settings.session_ttl, self.check_idle)

@@ -19,11 +19,13 @@ from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, revisions
+from bridge.wire import programs, rawjson, revisions
 from bridge.wire.event_id import EventId
 from bridge.wire.message import Message, Outcome
 
-STREAMABLE, OLD_TRANSPORT = "streamable-http", "sse"
+STREAMABLE, OLD_TRANSPORT, COOKIE = TRANSPORTS = "streamable-http", "sse", "cookie"
+# A client that has closed its GET stream, and lives, opens another within this time.
+_RETURN_SECONDS = 2.0
 GiveUp = Callable[[], None]
 
 
@@ -40,6 +42,7 @@ class Session:
 
     revision = ""  # empty until `initialize` has been answered
     client_name = ""
+    leaving = False  # it is among the upstream's departures
     opening = False  # `initialize` is under way
 
     def __init__(self, upstream: Upstream, session_id: str, caller: Caller, transport: str, keeper: Keeper) -> None:
@@ -65,7 +68,15 @@ class Session:
 
     @property
     def busy(self) -> bool:
-        return bool(self.outbox.calls or self.opening or self.conversation.questions.open)
+        return bool(self.calls_in_flight or self.opening or self.conversation.questions.open)
+
+    @property
+    def calls_in_flight(self) -> int:
+        return len(self.outbox.calls)
+
+    @property
+    def listening(self) -> bool:
+        return self.outbox.listening
 
     @property
     def movable(self) -> bool:
@@ -75,7 +86,7 @@ class Session:
     @property
     def primed(self) -> bool:
         """Its streams begin with an event that has an id and no data. Older clients choke on that."""
-        return self.revision >= revisions.NEWEST_HANDSHAKE
+        return self.revision >= revisions.NEWEST_HANDSHAKE and not self.outbox.program.chokes_on_priming
 
     def log(self, event: str, **fields: object) -> None:
         log.info(event, upstream=self.upstream.label, session=self.name, **fields)
@@ -129,7 +140,7 @@ class Session:
             self.trusted, self._strength = caller.credentials, caller.credentials.strength
             self.revision = revisions.agree(rawjson.text(request.params.get("protocolVersion")))
             self.client_name = jsonrpc.client_name(request.params.get("clientInfo"))
-            self.log("session opened", client=self.client_name, revision=self.revision, transport=self.transport)
+            self._introduce("session opened")
             done(jsonrpc.result(request.id, {**self._offer(outcome), "protocolVersion": self.revision}))
 
         self._join_conversation(bytes(request.fields.get("params", b"{}")), caller)
@@ -140,10 +151,8 @@ class Session:
         """`judged` hears once whether the upstream denies the credentials. It returns true if it tells the client."""
         self._keeper.used(self, for_calls=True)
         call = Call(self.upstream, request, credentials, _Reply(self, stream, judged))
-        limit = self.upstream.settings.max_calls
-        if len(self.outbox.calls) >= limit:
-            text = f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
-            call.end(Failure("at_capacity", text))
+        if refusal := self._refusal(len(self.outbox.calls)):
+            call.end(refusal)
         else:
             self.outbox.calls[call] = stream
             if stream.unanswered is not None:
@@ -175,10 +184,22 @@ class Session:
         self.touch()
         stream = self.outbox.listen(last, reader)
         if stream.unanswered is None:
-            stream.on_cut = (self.touch,)  # its idle time counts from the end of the stream
+            stream.on_cut = (self._stopped_listening,)
         if self.revision:
             self.conversation.stay_connected()
         return stream
+
+    def _refusal(self, in_flight: int) -> Failure | None:
+        limit = self.upstream.settings.max_calls
+        if in_flight < limit:
+            return None
+        return Failure(
+            "at_capacity", f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
+        )
+
+    def _introduce(self, event: str, **fields: object) -> None:
+        self.outbox.program = programs.named(self.client_name)
+        self.log(event, client=self.client_name, revision=self.revision, transport=self.transport, **fields)
 
     def _cancel(self, notice: Message) -> None:
         request_id = notice.params.get("requestId", b"")
@@ -193,8 +214,31 @@ class Session:
         self.conversation.questions.refuse(question, failure)
 
     def close(self, failure: Failure) -> None:
+        self.is_back()
         self._leave_conversation(failure)
         self.outbox.close()
+
+    # Leaving without a word.
+
+    def _stopped_listening(self) -> None:
+        self.touch()  # its idle time counts from now
+        if not self.outbox.gets:
+            self.seems_to_have_left(_RETURN_SECONDS)
+
+    def seems_to_have_left(self, unless_back_within: float) -> None:
+        identity = self.conversation.identity
+        if identity is not None and not self.outbox.closed:
+            self.leaving = True
+            self.upstream.departures.note(identity, self, self.upstream.clock.now + unless_back_within)
+
+    def is_back(self) -> None:
+        self.leaving = False
+        self.upstream.departures.forget(self.conversation.identity, self)
+
+    def give_way(self) -> bool:
+        if not self.calls_in_flight:
+            self.rest("its client has left")
+        return not self.calls_in_flight
 
     # What differs for a session on a conversation that is not its own.
 
@@ -217,10 +261,10 @@ class Session:
         if call.method in revisions.SETTERS:
             self._keeper.save(self)
 
-    def rest(self) -> None:
-        """It has been unused for --idle-timeout."""
+    def rest(self, why: str) -> None:
+        """Give up the connection. The next request opens another."""
         if self.conversation.connection:
-            self.log("session idle")
+            self.log("session idle", why=why)
             self.conversation.disconnect()
 
     def _leave_conversation(self, failure: Failure) -> None:
@@ -244,15 +288,17 @@ class Session:
             subscriptions=b"\n".join(setup.subscriptions.values()),
         )
 
-    def restore(self, record: Record, caller: Caller) -> None:
+    def restore(self, record: Record, caller: Caller, *, new: bool = False) -> None:
+        """Become what a record describes: another process's session, or with `new` one that begins here."""
         self.revision, self.client_name, self.created = record.revision, record.client, record.created
-        self._strength, self.trusted = record.demands, None if record.demands else NO_CREDENTIALS
+        if not new:
+            self._strength, self.trusted = record.demands, None if record.demands else NO_CREDENTIALS
         self.outbox.epoch = record.epoch
         self._join_conversation(record.hello, caller)
-        self.conversation.had_connection = True
+        self.conversation.had_connection |= not new
         self.conversation.setup.level = record.level
         self.conversation.setup.subscriptions = {rawjson.text(uri): uri for uri in record.subscriptions.splitlines()}
-        self.log("session adopted", epoch=record.epoch)
+        self._introduce("session opened" if new else "session adopted", epoch=record.epoch)
 
 
 class _Reply:

@@ -32,6 +32,7 @@ class SessionlessRequest:
     """
 
     # Few requests are ever asked anything, so these stay with the class until one is.
+    rounds = 0
     parked_at: float | None = None
     _handle = ""
     _held = 0  # bytes charged to the budget while it is parked
@@ -39,6 +40,7 @@ class SessionlessRequest:
     _timer = NO_TIMER  # closes the round, or ends the parking
 
     conversation: Conversation | None = None  # once it has been lent one
+    shares_questions = False  # what it is asked may belong to another call of the same client
     on_end: Callable[[Outcome], None] = staticmethod(ignore)
 
     def __init__(
@@ -52,7 +54,7 @@ class SessionlessRequest:
         self.stream = stream
         self._parking = parking
         self._request_id = message.id
-        self._unanswered: dict[str, Question] = {}
+        self.unanswered: dict[str, Question] = {}
         self._round: dict[str, Question] = {}  # what the client was asked last
         stream.on_cut += (self._hang_up,)
 
@@ -61,6 +63,8 @@ class SessionlessRequest:
     def abandon(self, failure: Failure) -> None:
         if self.parked_at is not None:
             self._unpark().close()
+            if self._outcome:
+                self._pass_questions_on()
         if self.conversation:
             self.conversation.cancel(self.call, failure)
         else:
@@ -69,15 +73,17 @@ class SessionlessRequest:
     def _hang_up(self) -> None:
         self.abandon(Failure("cancelled", "the client closed the response"))
 
-    def is_repeated_by(self, retry: Message, caller: Caller) -> bool:
+    def is_repeated_by(self, retry: Message, caller: Caller, own: Conversation | None) -> bool:
+        """`own` is the conversation that the retry's cookie leads to, which a refreshed token does not change."""
         first = self.call.message
 
         def same(key: str) -> bool:
             one, other = retry.params.get(key), first.params.get(key)
             return one == other or (rawjson.value(one) or None) == (rawjson.value(other) or None)
 
-        mine = caller.identity == self.caller.identity and retry.method == first.method
-        return mine and same(revisions.MAY_ASK[first.method]) and same("arguments")
+        same_caller = (caller.identity, caller.cookie) == (self.caller.identity, self.caller.cookie)
+        mine = same_caller or (own is not None and own is self.conversation)
+        return mine and retry.method == first.method and same(revisions.MAY_ASK[first.method]) and same("arguments")
 
     def resume(self, retry: Message, caller: Caller, stream: Stream) -> None:
         assert self.conversation is not None
@@ -88,14 +94,14 @@ class SessionlessRequest:
         if self.level and stream.takes_events:
             held.move_to(stream)
         held.close()
-        if self._outcome:
-            self._deliver(self._outcome)
-            return
         for key, answer in rawjson.members_or_none(retry.params.get("inputResponses")).items():
-            if key in self._round and self._unanswered.get(key) is self._round[key]:
-                question = self._unanswered.pop(key)
+            if key in self._round and self.unanswered.get(key) is self._round[key]:
+                question = self.unanswered.pop(key)
                 self.conversation.answer(question, Message({"result": answer}), caller.credentials, self._answered)
-        if self._unanswered:
+        if self._outcome:
+            self._pass_questions_on()
+            self._deliver(self._outcome)
+        elif self.unanswered:
             self._later(ROUND_SECONDS, self._close_round)
 
     def _answered(self, failure: Failure | None) -> None:
@@ -104,13 +110,15 @@ class SessionlessRequest:
 
     # From the lane.
 
-    def logged(self, message: Message) -> None:
+    def logged(self, message: Message) -> bool:
+        """Whether it takes that log."""
         levels, level = revisions.LOG_LEVELS, rawjson.text(message.params.get("level"))
-        wanted = self.profile is None or (self.level and level in levels[levels.index(self.level) :])
-        if wanted and self.stream.takes_events:
+        wanted = self.profile is None or bool(self.level and level in levels[levels.index(self.level) :])
+        if wanted := wanted and self.stream.takes_events:
             self.stream.push(Event(Kind.LOG, message.encode()))
+        return wanted
 
-    def questioned(self, question: Question) -> None:
+    def questioned(self, question: Question, *, surely_its_own: bool) -> None:
         assert self.conversation is not None
         asked, questions = question.message, self.conversation.questions
         if self.profile is None:
@@ -121,15 +129,16 @@ class SessionlessRequest:
             text = f"the server sent {asked.method}, which this client has not declared that it can answer"
             failure = Failure("missing_capability", text, requiredCapabilities=missing)
             questions.refuse(question, failure)
-            self.conversation.cancel(self.call, failure)
+            if surely_its_own:
+                self.conversation.cancel(self.call, failure)
         else:
             key = rawjson.text(asked.id) or asked.id.decode()
-            self._unanswered[key if key not in self._unanswered else f"{key}-{question.id}"] = question
+            self.unanswered[key if key not in self.unanswered else f"{key}-{question.id}"] = question
             if self.parked_at is None:
                 self._later(ROUND_SECONDS, self._close_round)
 
     def withdrawn(self, question: Question) -> None:
-        self._unanswered = {key: other for key, other in self._unanswered.items() if other is not question}
+        self.unanswered = {key: other for key, other in self.unanswered.items() if other is not question}
 
     # From the call.
 
@@ -143,10 +152,9 @@ class SessionlessRequest:
             self.stream.push(Event(Kind.NOTIFICATION, notification))
 
     def ended(self, call: Call, outcome: Outcome) -> None:
-        if self._unanswered and self.conversation:
-            for question in self._unanswered.values():
-                self.conversation.questions.refuse(question, Failure("client_unavailable", "the call has ended"))
-            self._unanswered = {}
+        if self.unanswered:
+            # The client is still working on the last round, whose answers other calls may need.
+            self._pass_questions_on(keep=self._round if self.parked_at is not None and self.shares_questions else None)
         if self.parked_at is None:
             self._deliver(outcome)
         else:
@@ -178,16 +186,27 @@ class SessionlessRequest:
 
     # Rounds.
 
+    def _pass_questions_on(self, keep: Mapping[str, Question] | None = None) -> None:
+        """Its call has ended, so the lane must find another that can ask them, or refuse them."""
+        assert self.conversation is not None
+        left, self.unanswered = self.unanswered, {}
+        for key, question in left.items():
+            if keep and keep.get(key) is question:
+                self.unanswered[key] = question
+            elif question.id in self.conversation.questions.open:
+                self.conversation.audience.questioned(question)
+
     def _later(self, seconds: float, action: Callable[[], None]) -> None:
         self._timer.cancel()
         self._timer = self.call.upstream.clock.after(seconds, action)
 
     def _close_round(self) -> None:
-        if self.call.state is CallState.ENDED or not self._unanswered:
+        if self.call.state is CallState.ENDED or not self.unanswered:
             return
         upstream = self.call.upstream
-        self._round, self._handle = dict(self._unanswered), upstream.core.new_handle()
+        self._round, self._handle = dict(self.unanswered), upstream.core.new_handle()
         self._parking[self._handle] = self
+        self.rounds += 1
         requests: dict[str, object] = {
             key: {"method": question.message.method, "params": question.message.fields.get("params", {})}
             for key, question in self._round.items()

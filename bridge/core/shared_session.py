@@ -26,10 +26,6 @@ class SharedSession(Session):
     def busy(self) -> bool:
         return bool(self.outbox.calls or self.opening)
 
-    @property
-    def listening(self) -> bool:
-        return self.outbox.listening
-
     def changed(self, message: Message) -> None:
         self.outbox.notified(message)
 
@@ -71,8 +67,11 @@ class SharedSession(Session):
             wanted = {rawjson.text(message.params.get("uri")) for message in pending}
             self.uris &= self.conversation.setup.subscriptions.keys() | wanted
 
-    def rest(self) -> None:
+    def rest(self, why: str) -> None:
         """The pool closes the connection when everyone is idle."""
+
+    def seems_to_have_left(self, unless_back_within: float) -> None:
+        """Others still need the connection."""
 
     def _leave_conversation(self, failure: Failure) -> None:
         for call in list(self.outbox.calls):

@@ -2,6 +2,7 @@
 
 from yarl import URL
 
+from bridge.core.departures import Departures
 from bridge.core.process import Core
 from bridge.core.tally import Tally
 from bridge.errors import Failure
@@ -23,6 +24,7 @@ class Upstream:
         self.url = urls.resolve(URL(settings.url or "").origin(), str(given))
         self.shown = str(self.url.with_query(None))  # safe to print
         self.tally = Tally()
+        self.departures = Departures()
         self.connected = 0  # connections that are past their handshake
         self.survives_cancel: bool | None = None  # None until a cancel has shown it
         self.down_since: float | None = None

@@ -12,7 +12,7 @@ from bridge.core.caller import AUTH_HEADERS, NO_CREDENTIALS, Caller, Credentials
 from bridge.cors import ALLOWED_ORIGIN
 from bridge.errors import Failure
 from bridge.settings import Settings, is_loopback
-from bridge.wire import urls
+from bridge.wire import cookie, urls
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 _FOREIGN = ("cross-site", "same-site")
@@ -65,7 +65,8 @@ class Guard:
         if settings.caller_header:
             named = tuple(",".join(content for _, content in _pick(headers, [name])) for name in settings.caller_header)
             binding += named if any(named) else ()
-        return Caller(self._credentials(request), binding, request.remote or "", self._is_local(request))
+        ours = cookie.read(";".join(headers.getall("Cookie"))) if "Cookie" in headers and settings.knows_clients else ""
+        return Caller(self._credentials(request), binding, request.remote or "", self._is_local(request), ours)
 
     def identify_operator(self, request: web.Request) -> Caller:
         token = self._settings.admin_token
@@ -99,7 +100,8 @@ def _pick(headers: CIMultiDictProxy[str], names: Iterable[str]) -> Headers:
         for content in headers.getall(name, ()):
             if not content.isprintable():
                 raise Failure("invalid_request", f"the {name} header holds characters that cannot be passed on")
-            picked += ((name, content),)
+            if cookie.NAME not in content or (content := cookie.without(content)):
+                picked += ((name, content),)
     return picked
 
 

@@ -24,6 +24,8 @@ def claim(exchange: Exchange) -> Claim:
     session_id = request.headers.get("Mcp-Session-Id") or request.headers.get("X-Session-ID")
     if not session_id and request.method == "GET":
         session_id = request.query.get("sessionId")  # EventSource cannot set a header
+        if not session_id:  # some clients try a GET before `initialize`, and take only 405 calmly
+            raise Failure("http_method_not_allowed", "a GET needs an Mcp-Session-Id. Send `initialize` first.")
     if not session_id:
         raise Failure("session_required", "the request has no Mcp-Session-Id. Send `initialize` first.")
     return Claim(serve, writer.excuse, session_id)

@@ -1,43 +1,60 @@
 """Streamable HTTP without sessions: revision 2026-07-28, and 2025 clients under --sessions never."""
 
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 
 from aiohttp import web
+from msgspec import structs
 
 from bridge.core.call import Goal
+from bridge.core.conversation import Conversation
+from bridge.core.cookie_session import session_id_of
 from bridge.core.handshake import OWN_PARAMS, Greeting
 from bridge.core.pool import Loan, Use
+from bridge.core.session import COOKIE
 from bridge.errors import Failure
 from bridge.exchange import Exchange
-from bridge.front import writer
+from bridge.front import cookies, writer
 from bridge.service.bridge import borrowed
 from bridge.service.gate import Claim
 from bridge.settings import Settings
+from bridge.wire import cookie, rawjson, revisions, stateless
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, revisions, stateless
 from bridge.wire.message import Message
 
-# They concern a conversation, and these clients have none.
+# The conversation sends its own, or this revision has other means.
 _POINTLESS = ("notifications/initialized", "notifications/cancelled", "notifications/roots/list_changed")
 _WITH_SESSIONS = revisions.HANDSHAKE_REVISIONS[:0:-1]
 
 
 def claim(exchange: Exchange) -> Claim:
     _check_post(exchange.request)
-    message = exchange.messages[0]
+    message, settings = exchange.messages[0], exchange.mount.settings
     if exchange.batch or not message.method:
         raise Failure("invalid_request", f"revision {revisions.STATELESS} takes one request or notification a POST")
     if not message.id:
-        return Claim(_serve_without_session, writer.excuse)
-    profile = stateless.validate(exchange.request.headers, message, _supported(exchange.mount.settings))
-    if message.method in revisions.MAY_ASK:
+        found = Claim(_serve_without_session, writer.excuse)
+        return found if message.method in _POINTLESS else _with_cookie(exchange, found, stateless.profile_of(message))
+    profile = stateless.validate(exchange.request.headers, message, _supported(settings))
+    found = Claim(partial(_call, profile))
+    if message.method == "server/discover":
+        if profile.program.needs_session and settings.knows_clients:
+            return Claim(_offer_only_sessions)
+        found.serve = partial(_discover, profile)
+    elif message.method in revisions.MAY_ASK:
         if "inputResponses" in message.params:
             _check_answers(message)
         if rawjson.value(message.params.get("requestState")) is not None:
-            return Claim(_resume, parked=rawjson.text(message.params["requestState"]) or "?")
-    serve = _discover if message.method == "server/discover" else _call
-    return Claim(partial(serve, profile))
+            found = Claim(_resume, parked=rawjson.text(message.params["requestState"]) or "?")
+    return _with_cookie(exchange, found, profile) if exchange.caller.cookie else found
+
+
+def _with_cookie(exchange: Exchange, found: Claim, profile: stateless.Profile) -> Claim:
+    if exchange.caller.cookie not in ("", cookie.MALFORMED):
+        found.session_id = session_id_of(exchange.mount.upstream, exchange.caller)
+        found.transport, found.opens = COOKIE, profile.initialize_params
+    return found
 
 
 def claim_without_session(exchange: Exchange) -> Claim:
@@ -63,34 +80,53 @@ def _supported(settings: Settings) -> tuple[str, ...]:
 
 
 def _call(profile: stateless.Profile, exchange: Exchange) -> Awaitable[web.StreamResponse]:
-    mount, message = exchange.mount, exchange.messages[0]
+    mount, message, caller, session = exchange.mount, exchange.messages[0], exchange.caller, exchange.session
     with exchange.driver:
         if message.method == "subscriptions/listen":
-            stream = mount.listen(message, exchange.caller, profile, exchange)
+            stream = mount.listen(message, caller, session, profile, exchange)
         else:
-            stream = mount.call([message], exchange.caller, profile, writer.form(exchange), exchange)
-    return writer.reply(exchange, stream, strict=True)
+            stream = mount.call(exchange.messages, caller, session, profile, writer.form(exchange), exchange)
+    replying = writer.reply(exchange, stream, strict=True)
+    return cookies.watching_socket(exchange, replying) if session else replying
 
 
-async def _resume(exchange: Exchange) -> web.StreamResponse:
+def _resume(exchange: Exchange) -> Awaitable[web.StreamResponse]:
+    retry = exchange.messages[0]
     with exchange.driver:
-        stream = exchange.mount.resume(exchange.messages[0], exchange.caller, writer.form(exchange), exchange)
-    return await writer.reply(exchange, stream, strict=True)
+        stream = exchange.mount.resume(retry, exchange.caller, exchange.session, writer.form(exchange), exchange)
+    return cookies.watching_socket(exchange, writer.reply(exchange, stream, strict=True))
 
 
 async def _discover(profile: stateless.Profile, exchange: Exchange) -> web.StreamResponse:
-    mount, message = exchange.mount, exchange.messages[0]
-    greeting = await _greeting(exchange, profile.initialize_params)
+    """Only this sets the cookie: a client that skips discovery must not change connection after its first call."""
+    mount, caller = exchange.mount, exchange.caller
+    value = exchange.driver.core.new_handle() if mount.settings.knows_clients and not exchange.session else ""
+    loan = Loan(structs.replace(caller, cookie=value), profile.initialize_params, Use.DISCOVER)
+    greeting = await _greeting(exchange, loan)
     members = greeting.members
-    capabilities = stateless.deliverable(members, logs=not mount.pool.common)
     rest = {key: raw for key, raw in members.items() if key not in ("protocolVersion", "serverInfo")}
+    capabilities = stateless.deliverable(members, logs=not mount.pool.common)
     content = {**rest, "supportedVersions": _supported(mount.settings), "capabilities": capabilities}
-    result = stateless.result(message.method, content, greeting.server_info)
+    response = _discovered(exchange, content, greeting)
+    if value:
+        cookies.set_cookie(exchange, response, value)
+    return response
+
+
+async def _offer_only_sessions(exchange: Exchange) -> web.StreamResponse:
+    """The upstream is not asked: these programs wait only a few seconds here, and learn the rest from `initialize`."""
+    return _discovered(exchange, {"supportedVersions": _WITH_SESSIONS, "capabilities": {}}, None)
+
+
+def _discovered(exchange: Exchange, content: Mapping[str, object], greeting: Greeting | None) -> web.Response:
+    message = exchange.messages[0]
+    result = stateless.result(message.method, content, greeting.server_info if greeting else None)
     return writer.immediate(exchange, jsonrpc.result(message.id, result))
 
 
 async def _initialize(exchange: Exchange) -> web.StreamResponse:
-    request, members = exchange.requests[0], (await _greeting(exchange, OWN_PARAMS)).members
+    request = exchange.requests[0]
+    members = (await _greeting(exchange, Loan(exchange.caller, OWN_PARAMS, Use.WATCH))).members
     capabilities = stateless.deliverable(members, logs=not exchange.mount.pool.common, changes=False)
     revision = revisions.agree(rawjson.text(request.params.get("protocolVersion")))
     result = {**members, "protocolVersion": revision, "capabilities": capabilities}
@@ -104,22 +140,33 @@ async def _serve_without_session(exchange: Exchange) -> web.StreamResponse:
     if not exchange.requests:
         return web.Response(status=202)
     with exchange.driver:
-        stream = exchange.mount.call(exchange.requests, exchange.caller, None, writer.form(exchange), exchange)
+        stream = exchange.mount.call(exchange.requests, exchange.caller, None, None, writer.form(exchange), exchange)
     return await writer.reply(exchange, stream)
 
 
-async def _greeting(exchange: Exchange, initialize_params: bytes) -> Greeting:
-    driver, caller = exchange.driver, exchange.caller
-    async with borrowed(driver, exchange.mount, Loan(caller, initialize_params, Use.WATCH)) as lane:
-        return await driver.wait(partial(lane.conversation.greet, caller.credentials))
+@asynccontextmanager
+async def _conversation(exchange: Exchange, loan: Loan) -> AsyncIterator[Conversation]:
+    """The client's own if it has one, and else one from the pool."""
+    if exchange.session:
+        with exchange.driver:
+            exchange.session.touch()
+        yield exchange.session.conversation
+    else:
+        async with borrowed(exchange.driver, exchange.mount, loan) as lane:
+            yield lane.conversation
+
+
+async def _greeting(exchange: Exchange, loan: Loan) -> Greeting:
+    async with _conversation(exchange, loan) as conversation:
+        return await exchange.driver.wait(partial(conversation.greet, exchange.caller.credentials))
 
 
 async def _pass_on(exchange: Exchange, notification: Message) -> None:
-    driver, caller = exchange.driver, exchange.caller
     plain = Message(rawjson.members(notification.encode(params=stateless.plain_params(notification))))
     try:
-        async with borrowed(driver, exchange.mount, Loan(caller)) as lane:
-            await driver.wait(partial(lane.conversation.request, plain, caller.credentials, goal=Goal.ACCEPTANCE))
+        async with _conversation(exchange, Loan(exchange.caller)) as conversation:
+            send = partial(conversation.request, plain, exchange.caller.credentials, goal=Goal.ACCEPTANCE)
+            await exchange.driver.wait(send)
     except Failure as failure:
         if failure.status < 500:
             raise

@@ -49,7 +49,7 @@ def _session(session: Session) -> dict[str, object]:
         "transport": session.transport,
         "createdAt": _time(session.created),
         "lastUsed": _time(session.last_used + session.upstream.clock.unix_offset),
-        "callsInFlight": len(session.outbox.calls),
+        "callsInFlight": session.calls_in_flight,
     }
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from bridge.core.caller import Caller
+from bridge.core.session import TRANSPORTS
 from bridge.core.tally import BUCKETS
 from bridge.service.bridge import Bridge
 
@@ -38,7 +39,7 @@ class _Collector:
                 calls.add_metric([name, *key], sum(latencies.counts))
                 buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(latencies.counts), strict=True)
                 latency.add_metric([name, *key], list(buckets), latencies.seconds)
-            transports = Counter({"streamable-http": 0, "sse": 0})
+            transports = Counter(dict.fromkeys(TRANSPORTS, 0))
             transports.update(session.transport for session in mount.registry.sessions.values())
             for family, counts in ((refusals, tally.refusals), (drops, tally.drops), (sessions, transports)):
                 for label, count in counts.items():

@@ -26,6 +26,7 @@ class Claim(msgspec.Struct):
     session_id: str = ""
     transport: str = STREAMABLE
     parked: str = ""  # a `requestState`
+    opens: bytes = b""  # the params of `initialize`, if the session is to be opened where it is unknown
 
 
 class Gate:
@@ -59,21 +60,27 @@ class Gate:
         """None if the request is to be served here; else the response of the replica that served it."""
         owners = Owners(self._store, exchange)
         if claim.parked:
-            return await owners.at_maker(claim.parked)
+            response = await owners.at_maker(claim.parked)
+            if response is None and (session := exchange.mount.registry.sessions.get(claim.session_id)):
+                await self._enter(exchange, claim, session)
+            return response
         if not claim.session_id:
             if claim.transport == OLD_TRANSPORT:  # its session would end with this process, which relays the stream
                 raise shutting_down()
             return await owners.hand_over()
-        found = await owners.find(claim.session_id)
+        found = await owners.find(claim.session_id, claim.opens)
         if not isinstance(found, Session):
             return found
-        check_owner(exchange, claim.session_id, found.binding, found.transport == claim.transport)
-        exchange.session, exchange.caller = found, found.caller_for(exchange.caller)
-        credentials, messages = exchange.caller.credentials, exchange.messages
-        if credentials != found.trusted:
-            await exchange.driver.wait(partial(found.check_credentials, credentials, messages))
+        await self._enter(exchange, claim, found)
         # An answer gets in, with whatever shares its batch, because a call may need it to end.
-        only_requests = exchange.requests and len(exchange.requests) == len(messages)
+        only_requests = exchange.requests and len(exchange.requests) == len(exchange.messages)
         if self._core.draining and only_requests and not (self._store.shared and found.movable):
             raise shutting_down()
         return None
+
+    async def _enter(self, exchange: Exchange, claim: Claim, session: Session) -> None:
+        check_owner(exchange, claim.session_id, session.binding, session.transport == claim.transport)
+        exchange.session, exchange.caller = session, session.caller_for(exchange.caller)
+        credentials = exchange.caller.credentials
+        if credentials != session.trusted:
+            await exchange.driver.wait(partial(session.check_credentials, credentials, exchange.messages))

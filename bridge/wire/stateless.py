@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from bridge.errors import Failure
-from bridge.wire import rawjson, revisions
-from bridge.wire.message import Message
+from bridge.wire import programs, rawjson, revisions
+from bridge.wire.message import Message, client_name
 from bridge.wire.rawjson import Members
 
 _PREFIX = "io.modelcontextprotocol/"
@@ -32,6 +32,7 @@ class Profile(NamedTuple):
     initialize_params: bytes
     capabilities: dict[str, Any]
     can_be_asked: bool
+    program: programs.Program
 
 
 def selects(header: str | None, messages: list[Message]) -> bool:
@@ -63,10 +64,14 @@ def validate(headers: Mapping[str, str], message: Message, supported: tuple[str,
         raise Failure("method_not_found", f"revision {revisions.STATELESS} has no {message.method} here")
     if LOG_LEVEL in meta and log_level(message) not in revisions.LOG_LEVELS:
         raise Failure("invalid_params", f"{LOG_LEVEL} must be one of {', '.join(revisions.LOG_LEVELS)}")
-    info = bytes(meta[CLIENT_INFO]) if rawjson.is_object(meta.get(CLIENT_INFO)) else _NO_INFO
-    if len(info) + len(meta[CAPABILITIES]) > _MAX_PROFILE:
+    return profile_of(message)
+
+
+def profile_of(message: Message) -> Profile:
+    info, capabilities = message.meta.get(CLIENT_INFO), message.meta.get(CAPABILITIES)
+    if len(info or b"") + len(capabilities or b"") > _MAX_PROFILE:
         raise Failure("request_too_large", f"the client's info and capabilities exceed {_MAX_PROFILE} bytes")
-    return _profile(info, bytes(meta[CAPABILITIES]))
+    return _profile(bytes(info or b""), bytes(capabilities or b""))
 
 
 def log_level(message: Message) -> str:
@@ -75,11 +80,12 @@ def log_level(message: Message) -> str:
 
 @lru_cache(maxsize=32)
 def _profile(info: bytes, capabilities: bytes) -> Profile:
+    info = info if info.startswith(b"{") else _NO_INFO
+    capabilities = capabilities if capabilities.startswith(b"{") else b"{}"
     declared = rawjson.value(capabilities) or {}
     params = {"protocolVersion": revisions.NEWEST_HANDSHAKE, "capabilities": Raw(capabilities), "clientInfo": Raw(info)}
-    return Profile(
-        rawjson.encode(params), declared, any(isinstance(declared.get(name), dict) for name in QUESTIONS.values())
-    )
+    can_be_asked = any(isinstance(declared.get(name), dict) for name in QUESTIONS.values())
+    return Profile(rawjson.encode(params), declared, can_be_asked, programs.named(client_name(Raw(info))))
 
 
 def _mismatch(header: str, source: str) -> Failure:

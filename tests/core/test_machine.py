@@ -63,6 +63,9 @@ class Machine(RuleBasedStateMachine):
         world.on_get, world.on_post = self.on_get, self.on_post
         self.numbers = itertools.count(1)
         self.clients = [world.modern(who, f"{who}-modern") for who in "ab"]
+        # All with one cookie but for the last, which is the first caller's second client.
+        jars = [("a", "x"), ("b", "x"), ("a", "y")]
+        self.clients += [world.modern(who, f"{who}-cookie-{jar}", cookie=jar) for who, jar in jars]
         self.sent, self.reading, self.questions = {}, {}, []
         self.running, self.runs, self.asked, self.answers = [], Counter(), {}, Counter()
         self.up, self.slow, self.shut, self.fate = True, False, False, None
@@ -132,7 +135,11 @@ class Machine(RuleBasedStateMachine):
         if logs and not isinstance(client, SessionClient):
             message["params"]["_meta"][META + "logLevel"] = "info"
         sent = self.sent[nonce] = Sent(client, message, None, self.world.clock.now)
-        sent.response = self.watch(client, client.post(message), sent)
+        try:
+            sent.response = self.watch(client, client.post(message), sent)
+        except Failure:  # at --max-sessions
+            del self.sent[nonce]
+            return
         sent.call = getattr(sent.response, "call", None)
         if asks and self.running and self.running[-1][1]["params"]["nonce"] == nonce:
             self.ask_on(self.running[-1][0], wait=True)
@@ -168,7 +175,8 @@ class Machine(RuleBasedStateMachine):
         client = pick(self.usable(), number)
         wanted = {"notifications": {"toolsListChanged": True, "resourceSubscriptions": ["a:b"]}}
         modern = not isinstance(client, SessionClient)
-        self.watch(client, client.post(request("subscriptions/listen", wanted, "L")) if modern else client.listen())
+        with suppress(Failure):  # at --max-sessions
+            self.watch(client, client.post(request("subscriptions/listen", wanted, "L")) if modern else client.listen())
 
     @precondition(lambda self: self.questions and not self.shut)
     @rule(number=index)
@@ -195,6 +203,14 @@ class Machine(RuleBasedStateMachine):
     def delete(self, number):
         self.world.mount.registry.end(pick(self.sessions(), number).session, "deleted")
         self.world.settle()
+
+    @precondition(usable)
+    @rule(number=index)
+    def close_last_socket(self, number):
+        client = pick(self.usable(), number)
+        if client.caller.cookie and (session := getattr(client, "session", None)):
+            session.socket_used("only", json_reply=True)
+            session.socket_closed("only")
 
     # What the server does.
 
@@ -337,6 +353,7 @@ class Machine(RuleBasedStateMachine):
         core, mount = world.core, world.mount
         assert (core.budget.used, core.connections.size, core.sessions.size, world.upstream.connected) == (0, 0, 0, 0)
         assert (core.clock.pending, world.open_peers, world.held, mount.parking, mount.busy) == (0, [], {}, {}, False)
+        assert not any(client.caller.identity in world.upstream.departures for client in self.clients)
         assert self.shut or not mount.pool.groups
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from bridge.core.caller import Caller, Credentials
 from bridge.core.connection import Abort, Close, Open, Post
+from bridge.core.cookie_session import first_record, session_id_of
 from bridge.core.mount import Mount
 from bridge.core.process import Core
 from bridge.core.stream import StreamState
@@ -22,8 +23,8 @@ def decode(message):
     return jsonrpc.decode_from_client(json.dumps(message).encode())[0]
 
 
-def caller(name):
-    return Caller(Credentials((("Authorization", name),)), address="127.0.0.1", local=True)
+def caller(name, cookie=""):
+    return Caller(Credentials((("Authorization", name),)), address="127.0.0.1", local=True, cookie=cookie)
 
 
 def refusal(status):
@@ -176,24 +177,33 @@ class SessionClient:
 
 
 class ModernClient:
-    def __init__(self, world, who, name, capabilities=ASKABLE):
-        self.world, self.caller, self.name = world, caller(who), name
+    def __init__(self, world, who, name, capabilities=ASKABLE, cookie=""):
+        self.world, self.caller, self.name = world, caller(who, cookie), name
         self.meta = {
             META + "protocolVersion": "2026-07-28",
             META + "clientInfo": {"name": name, "version": "1"},
             META + "clientCapabilities": capabilities,
         }
 
+    def conversation(self, profile):
+        """Its session, if it has a cookie, as the gate would find or open it."""
+        if not self.caller.cookie:
+            return None
+        session_id = session_id_of(self.world.upstream, self.caller)
+        record = first_record(self.world.upstream, session_id, self.caller, profile.initialize_params)
+        return self.world.mount.registry.restore(session_id, self.caller, record, new=True)
+
     def post(self, message):
         params, mount, response = message.get("params", {}), self.world.mount, Response(self.world)
         request = decode({**message, "params": {**params, "_meta": {**self.meta, **params.get("_meta", {})}}})
         headers = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": request.method}
         profile = stateless.validate({**headers, "Mcp-Name": params.get("name", params.get("uri"))}, request, ())
+        self.session = session = self.conversation(profile)
         if "requestState" in params:
-            return response.read(mount.resume(request, self.caller, "auto", response))
+            return response.read(mount.resume(request, self.caller, session, "auto", response))
         if request.method == "subscriptions/listen":
-            return response.read(mount.listen(request, self.caller, profile, response))
-        return response.read(mount.call([request], self.caller, profile, "auto", response))
+            return response.read(mount.listen(request, self.caller, session, profile, response))
+        return response.read(mount.call([request], self.caller, session, profile, "auto", response))
 
     def count(self):
         return self.post(tool("count")).last["result"]["count"]

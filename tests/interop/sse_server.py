@@ -55,9 +55,11 @@ def make_server():
     if hasattr(types, "ElicitRequest"):
 
         @tool
-        async def elicit(session):
+        async def elicit(session, message=None):
+            if message:
+                next(counter)
             schema = {"type": "object", "properties": {"name": {"type": "string"}}}
-            answer = await session.elicit("Who is there?", schema)
+            answer = await session.elicit(message or "Who is there?", schema)
             return f"{answer.action} {answer.content['name']}"
 
     @tool

@@ -1,4 +1,4 @@
-"""100 clients of both eras, while the upstream is killed and sockets on both sides are cut."""
+"""100 clients, with a session, with a cookie or with neither, while the upstream is killed and sockets on both sides are cut."""
 
 import asyncio
 import os
@@ -107,9 +107,14 @@ class Run:
             *progress, response = await (await client.post(message)).all()
             for note in progress:
                 self.check(nonce, note["params"]["nonce"])
-            if response.get("result", {}).get("resultType") == "input_required":
-                self.check([nonce], list(response["result"]["inputRequests"]))
-                return await client.ask(retry(message, response, {nonce: {"content": nonce}}))
+            while response.get("result", {}).get("resultType") == "input_required":
+                askers = list(response["result"]["inputRequests"])
+                if "Cookie" in client.headers:  # as in a session, its previous call may be the one that asks
+                    self.check({nonce.split("-")[0]}, {asker.split("-")[0] for asker in askers})
+                else:
+                    self.check([nonce], askers)
+                again = retry(message, response, {asker: {"content": asker} for asker in askers})
+                response = await client.ask(again)
         except CUT:
             return None
         return response
@@ -170,7 +175,8 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
     at_first, url = resources(), f"http://127.0.0.1:{before.port}/mcp"
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         sessions = [await Client(http, url).initialize() for _ in range(CLIENTS // 2)]
-        clients = sessions + [Modern(http, url, {"X-API-Key": str(number)}) for number in range(CLIENTS // 2)]
+        clients = sessions + [Modern(http, url, {"X-API-Key": str(number)}) for number in range(CLIENTS // 4)]
+        clients += [await Modern(http, url).discover() for _ in range(CLIENTS // 4)]
         await asyncio.gather(
             every(CALLS_BETWEEN_CUTS, cut), every(CALLS_BETWEEN_KILLS, restart), *map(run.work, range(CLIENTS), clients)
         )
@@ -179,6 +185,8 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
     with bridge.bridge.driver:
         for parked in list(bridge.mount.parking.values()):  # as --input-timeout would, in ten minutes
             parked.abandon(Failure("input_timeout", ""))
+        for session in [session for session in bridge.bridge.sessions() if session.transport == "cookie"]:
+            bridge.mount.registry.end(session, "expired")  # as --session-ttl would
 
     runs = Counter((tmp_path / "runs").read_text().split())
     run.counts["run twice"] = runs.total() - len(runs)

@@ -1,5 +1,7 @@
 """Each request on another replica."""
 
+import asyncio
+
 import pytest
 
 from tests.conformance.suite import run_suite, start_fixture
@@ -85,3 +87,36 @@ async def test_identity_survives_the_hop_and_cannot_be_forged(old, replicas, sto
     assert client.id.encode() not in dump
     (key,) = store.client.keys("mcpbridge:session:*")
     assert (await client.post(tool("count"), {"Mcp-Session-Id": key.decode().rpartition(":")[2]})).status == 404
+
+
+async def test_a_cookies_conversation_behind_round_robin(old, replicas, balance, http):
+    url = balance(replicas(3, old.url)).url
+    client, other = [await Modern(http, url).discover() for _ in range(2)]
+    counts = await asyncio.gather(*(client.result("count") for _ in range(6)))
+    assert sorted(result["count"] for result in counts) == [1, 2, 3, 4, 5, 6]
+    assert (await other.result("count"))["count"] == 1
+    for turn in range(3):
+        listener = await client.post(request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}))
+        await listener.next()
+        pending = client.start(tool("ask"))
+        peer, call = await old.next()
+        await peer.send(method="notifications/tools/list_changed")
+        await peer.send(id="q", method="roots/list")
+        pending = client.start(retry(tool("ask"), await (await pending).next(), {"q": {"turn": turn}}))
+        assert (await old.next())[1]["result"] == {"turn": turn}
+        await peer.reply(call)
+        assert "result" in await (await pending).next()
+        assert (await listener.next())["method"] == "notifications/tools/list_changed"
+        await client.result("count")
+    assert len(old.peers) == 2
+
+
+async def test_a_cookie_that_no_replica_knows_opens_one_conversation_which_outlives_its_owner(old, replicas, http):
+    three = replicas(3, old.url)
+    clients = [Modern(http, each.url, {"Cookie": f"mcp-bridge-client={'0' * 16}.{'a' * 32}"}) for each in three]
+    counts = await asyncio.gather(*(client.result("count") for client in clients * 2))
+    assert sorted(result["count"] for result in counts) == [1, 2, 3, 4, 5, 6]
+    (owner,) = [each for each in three if "session opened" in each.output]
+    assert await asyncio.to_thread(owner.stop) == 0
+    left = [client for client in clients if client.url != owner.url]
+    assert [(await client.result("count"))["count"] for client in left] == [1, 2]

@@ -134,6 +134,13 @@ class Modern(Client):
             META + "clientCapabilities": capabilities,
         }
 
+    async def discover(self):
+        """From now on it sends the bridge's cookie back."""
+        reply = await self.post(request("server/discover"))
+        assert "result" in await reply.next()
+        self.headers["Cookie"] = reply.headers["Set-Cookie"].partition(";")[0]
+        return self
+
     async def post(self, message, headers=None):
         params = message.get("params", {})
         meta = {key: value for key, value in {**self.meta, **params.get("_meta", {})}.items() if value is not None}

@@ -1,0 +1,119 @@
+"""The conversation of a 2026-07-28 client that sends the bridge's cookie back."""
+
+import base64
+import hashlib
+from collections.abc import Hashable
+from functools import partial
+
+from bridge.core.caller import Caller
+from bridge.core.handshake import Setup
+from bridge.core.lane import Lane
+from bridge.core.pool import Pool
+from bridge.core.record import Record, binding_of
+from bridge.core.session import COOKIE, Keeper, Session
+from bridge.core.sessionless import SessionlessRequest
+from bridge.core.subscription import Subscription
+from bridge.core.upstream import Upstream
+from bridge.errors import Failure
+from bridge.wire import message as jsonrpc
+from bridge.wire import rawjson, revisions
+
+# A client that closes an expired socket opens the next within this time.
+_NEW_SOCKET_SECONDS = 0.5
+# aiohttp itself closes a socket that has been idle a little longer than this, which says nothing of the client.
+_OWN_CLOSE_SECONDS = 3600.0
+
+
+def session_id_of(upstream: Upstream, caller: Caller) -> str:
+    """The cookie never joins two callers, because one program may serve many users from one jar."""
+    headers = [(name.lower(), _token_owner(content)) for name, content in caller.credentials.headers]
+    named = ascii((upstream.name, headers, caller.credentials.query, caller.binding))
+    return f"{caller.cookie}.{hashlib.sha256(named.encode()).hexdigest()[:32]}"
+
+
+def _token_owner(header: str) -> object:
+    """The issuer and subject of a JWT, so that a refreshed one finds its conversation. The upstream verifies it."""
+    parts = header.split(".")
+    if len(parts) != 3:
+        return header
+    try:
+        claims = rawjson.members(base64.urlsafe_b64decode(parts[1] + "=="))
+    except rawjson.MALFORMED:
+        return header
+    owner = rawjson.text(claims.get("iss")), rawjson.text(claims.get("sub"))
+    return owner if all(owner) else header
+
+
+def first_record(upstream: Upstream, session_id: str, caller: Caller, initialize_params: bytes) -> Record:
+    return Record(
+        epoch=1,
+        upstream=upstream.name,
+        transport=COOKIE,
+        revision=revisions.STATELESS,
+        client=jsonrpc.client_name(rawjson.members(initialize_params).get("clientInfo")),
+        binding=binding_of(session_id, caller),
+        demands=caller.credentials.strength,
+        created=upstream.clock.now + upstream.clock.unix_offset,
+        level="",
+        hello=initialize_params,
+        subscriptions=b"",
+    )
+
+
+class CookieSession(Session):
+    """A session in all but the wire format. It has no streams of its own: its private lane routes to its requests."""
+
+    def __init__(self, pool: Pool, session_id: str, caller: Caller, transport: str, keeper: Keeper) -> None:
+        super().__init__(pool.upstream, session_id, caller, transport, keeper)
+        self._pool = pool
+        self._sockets: dict[Hashable, float | None] = {}  # each with the time of its last reply, if that was JSON
+
+    @property
+    def calls_in_flight(self) -> int:
+        return len(self.lane.requests)
+
+    @property
+    def listening(self) -> bool:
+        return self.lane.listening
+
+    def run(self, request: SessionlessRequest) -> None:
+        def ended(_: object) -> None:
+            del self.lane.requests[request]
+            self.last_used = self.upstream.clock.now
+
+        self._keeper.used(self, for_calls=True)
+        if refusal := self._refusal(len(self.lane.requests) + len(self.lane.watchers)):
+            request.call.end(refusal)
+        else:
+            request.on_end = ended
+            self.lane.run(request)
+
+    def subscribe(self, subscription: Subscription) -> None:
+        self.touch()
+        subscription.on_end = self.touch
+        subscription.open(self._refusal(len(self.lane.requests) + len(self.lane.watchers)) or self.lane)
+
+    def socket_used(self, socket: Hashable, *, json_reply: bool) -> bool:
+        """For a client that keeps its idle sockets open for as long as it lives. True if this one is new."""
+        new = socket not in self._sockets
+        self._sockets[socket] = self.upstream.clock.now if json_reply else None
+        return new
+
+    def socket_closed(self, socket: Hashable) -> None:
+        """Such a client also closes a socket after a streamed reply or a cancel. Those say nothing."""
+        replied_at = self._sockets.pop(socket)
+        if not self._sockets and replied_at is not None and self.upstream.clock.now - replied_at < _OWN_CLOSE_SECONDS:
+            self.seems_to_have_left(_NEW_SOCKET_SECONDS)
+
+    def restore(self, record: Record, caller: Caller, *, new: bool = False) -> None:
+        super().restore(record, caller, new=new)
+        self.conversation.setup.subscriptions.clear()  # its client must listen anew in any case
+
+    def _join_conversation(self, initialize_params: bytes, caller: Caller) -> None:
+        make = partial(Lane, self.upstream, [], Setup(initialize_params), caller, common=False)
+        self.lane = self._pool.take_discovered(caller, initialize_params) or make()
+        self.lane.private, self.lane.siblings = True, [self.lane]
+        self.conversation = self.lane.conversation
+
+    def _leave_conversation(self, failure: Failure) -> None:
+        self.lane.close(failure)

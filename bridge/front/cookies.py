@@ -1,0 +1,49 @@
+"""Gives a client of 2026-07-28 its cookie, and watches its sockets for a sign that it has left."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from aiohttp import web
+from yarl import URL
+
+from bridge.core.cookie_session import CookieSession
+from bridge.exchange import Exchange
+from bridge.wire import cookie
+
+# By User-Agent. A test shows that each keeps an idle socket open until it needs one again, or ends.
+_KEEP_IDLE_SOCKETS = ("python-httpx2/",)
+
+
+def set_cookie(exchange: Exchange, response: web.Response, value: str) -> None:
+    """Under --public-url a client may come through the proxy's path, or directly."""
+    own_path, public = exchange.mount.prefix + "/mcp", exchange.mount.settings.public_base
+    for path in dict.fromkeys([own_path, URL(public + own_path).raw_path if public else own_path]):
+        response.headers.add("Set-Cookie", cookie.setting(value, path, secure=exchange.request.secure))
+
+
+def watching_socket(exchange: Exchange, replying: Awaitable[web.StreamResponse]) -> Awaitable[web.StreamResponse]:
+    """Behind a proxy the sockets are the proxy's, so only a local client is watched."""
+    session = exchange.session
+    if not (isinstance(session, CookieSession) and exchange.caller.local):
+        return replying
+    patient = exchange.request.headers.get("User-Agent", "").startswith(_KEEP_IDLE_SOCKETS)
+    return _watch(exchange, session, replying) if patient else replying
+
+
+async def _watch(
+    exchange: Exchange, session: CookieSession, replying: Awaitable[web.StreamResponse]
+) -> web.StreamResponse:
+    socket, driver = exchange.request.task, exchange.driver  # that task lasts as long as the socket
+
+    def closed(task: asyncio.Task[None]) -> None:
+        with driver:
+            session.socket_closed(task)
+
+    with driver:
+        if session.socket_used(socket, json_reply=False):
+            socket.add_done_callback(closed)
+    response = await replying
+    if response.content_type == "application/json" and not socket.done():
+        with driver:
+            session.socket_used(socket, json_reply=True)
+    return response
