@@ -195,9 +195,8 @@ class Lane:
     def _recipients(self) -> list[SessionlessRequest]:
         """Who may get a notification that names no call, the best first."""
         if self.private:
-            return sorted(self.requests, key=lambda request: request.parked_at is None)[
-                ::-1
-            ]  # newest first, parked last
+            # The newest first, and those that are parked last.
+            return sorted(self.requests, key=lambda request: request.parked_at is None)[::-1]
         return [request] if self.reserved and (request := self.only_request) else []
 
     def questioned(self, question: Question) -> None:

@@ -1,4 +1,4 @@
-"""100 clients, with a session, with a cookie or with neither, while the upstream is killed and sockets on both sides are cut."""
+"""100 clients of every kind, while the upstream is killed and sockets on both sides are cut."""
 
 import asyncio
 import os
