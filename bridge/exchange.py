@@ -45,6 +45,8 @@ class Exchange:
     def begin(self, response: web.StreamResponse) -> Awaitable[object]:
         """Start a streamed response. Its headers are gone by the time that the handler returns it."""
         cors.add_headers(self.request, response)
+        if self.driver.core.draining:
+            response.force_close()
         return response.prepare(self.request)
 
     async def write(self, response: web.StreamResponse, data: bytes) -> None:

@@ -62,7 +62,7 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
                     core.budget.release(exchange.held)
         if response.status in (401, 403):
             oauth.point_at_bridge(mount.settings, request, response, resource)
-        if core.draining:
+        if core.draining and not response.prepared:  # a socket that was promised to stay open must do so
             response.force_close()
         cors.add_headers(request, response)
         return response
