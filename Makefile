@@ -37,8 +37,8 @@ fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
 	$(PIP) install atheris
 	$(BIN)/python tests/wire/fuzz.py -dict=tests/wire/fuzz.dict -max_len=1024 -max_total_time=$(or $(SECONDS),120)
 
-chaos: .venv/test-ready ## The long form of the chaos test
-	CHAOS_CALLS=100000 $(BIN)/pytest tests/load/test_chaos.py --timeout 3000 --show-capture=no -q
+chaos: .venv/test-ready ## The long form of the chaos test, with CALLS calls
+	CHAOS_CALLS=$(or $(CALLS),100000) $(BIN)/pytest tests/load/test_chaos.py --timeout 6000 --show-capture=no -q
 
 machine: .venv/test-ready ## The long form of the state-machine test, with a new seed
 	MACHINE_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest tests/core/test_machine.py --timeout 3000 -q

@@ -23,6 +23,7 @@ REASONS: dict[str, tuple[int, int]] = {
     "unsupported_version": (400, -32022),
     "url_elicitation_required": (200, -31011),
     "no_metadata": (404, -31012),
+    "upload_stalled": (408, -31013),
     # The upstream's fault.
     "upstream_unreachable": (502, -31020),
     "upstream_untrusted": (502, -31021),

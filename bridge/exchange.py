@@ -7,6 +7,7 @@ from aiohttp import web
 
 from bridge import cors
 from bridge.core.caller import Caller
+from bridge.core.intake import Upload
 from bridge.core.mount import Mount
 from bridge.core.session import Session
 from bridge.driver import Driver
@@ -20,7 +21,7 @@ class Exchange:
     """A request that the guard has let in. It is also the reader of the stream that answers it."""
 
     body: bytes | bytearray = b""
-    held = 0  # bytes of it that count against --max-buffered
+    upload: Upload | None = None  # counts a body that is not small against --max-buffered
     batch = False
     session: Session | None = None  # set by the gate, if the request names one
     _woken: asyncio.Future[None] | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, IntEnum, auto
+from functools import partial
 from typing import Protocol
 
 from msgspec import Raw
@@ -92,7 +93,7 @@ class Call:
     repeatable = True  # until it has been sent again, or the server has asked the client something
     started = deadline = time_left = 0.0
     timer = NO_TIMER
-    held = 0  # bytes that it has charged to the budget
+    release_request: Callable[[], None] | None = None  # once it has charged its message to the budget
 
     def __init__(
         self, upstream: Upstream, message: Message, credentials: Credentials, sink: Sink, goal: Goal = RESPONSE
@@ -189,11 +190,12 @@ class Call:
         else:
             self._expired(self)
 
-    def outlive_request(self) -> None:
+    def outlive_request(self, share: int) -> None:
         """Its HTTP request is over, so from now on the call is what holds the message's bytes."""
-        if not self.held and self.state is not ENDED:
-            self.held = self.message.size
-            self.upstream.core.budget.charge(self.held, polite=True)
+        if self.release_request is None and self.state is not ENDED:
+            budget, size = self.upstream.core.budget, self.message.size
+            budget.charge(share, size)
+            self.release_request = partial(budget.release, share, size)
 
     def end(self, outcome: Outcome) -> None:
         if self.state is ENDED:
@@ -206,8 +208,8 @@ class Call:
             self.timer.cancel()
             if self.post:
                 self.post.abort()
-        if self.held:
-            self.upstream.core.budget.release(self.held)
+        if self.release_request:
+            self.release_request()
         if self.table is not None:
             del self.table[self.id]
             if self.goal is RESPONSE:

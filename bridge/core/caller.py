@@ -21,6 +21,10 @@ class Credentials:
     def __bool__(self) -> bool:
         return bool(self.headers or self.query)
 
+    def untraced(self) -> "Credentials":
+        """For later messages, which belong to no request's trace and may be another caller's."""
+        return Credentials(self.headers, self.query) if self.trace else self
+
     @property
     def strength(self) -> int:
         """A session that was opened with credentials refuses weaker ones. Records store this number."""

@@ -21,6 +21,8 @@ Confirm = Callable[[Failure | None], object]
 
 # After the reply to one of the bridge's own requests, its POST may still bring a cookie, or prove the POST URL.
 _POST_LINGER = 1.0
+# Pongs and refusals that wait to be sent on one connection, and how many are sent at one time.
+MAX_OWN_REPLIES, _REPLIES_AT_ONCE = 1000, 4
 
 
 class ConnectionState(IntEnum):
@@ -89,9 +91,7 @@ class Post:
             return
         self.timer.cancel()
         if failure is None:
-            self.connection.credentials = self.credentials
-        elif failure.reason == "upstream_unreachable":
-            self.connection.upstream.missed()
+            self.connection.credentials = self.credentials.untraced() if self.credentials.trace else self.credentials
         confirm(failure)
 
     def abort(self) -> None:
@@ -105,6 +105,7 @@ class User(Protocol):
     """The conversation that a connection serves."""
 
     share: int
+    shared: bool  # by several callers
 
     @property
     def busy(self) -> bool: ...
@@ -140,7 +141,8 @@ class Connection:
         self._opened: Confirm = ignore
         self._timer = NO_TIMER
         self._requests: dict[int, Callable[[Outcome], None]] = {}
-        self._deliveries = 0
+        self._deliveries = self._replying = 0
+        self._own_replies: list[Encoded] = []
 
     def move(self, state: ConnectionState) -> None:
         assert state in _MOVES[self.state], (self.state, state)
@@ -154,7 +156,7 @@ class Connection:
         core = self.upstream.core
         if self.user and not core.connections.admit(self):
             limit = core.connections.limit
-            text = f"all {limit} connections (--max-connections) have calls in flight. Try again shortly."
+            text = f"none of the {limit} connections (--max-connections) is free for this caller. Try again shortly."
             raise Failure("at_capacity", text)
         self._opened = opened
         self._timer = core.clock.after(self.upstream.settings.connect_timeout, self._never_opened)
@@ -186,6 +188,23 @@ class Connection:
         self._deliveries += 1
         post = self.post(body, self.credentials if credentials is None else credentials, finished)
         post.timer = post.timer or self.upstream.clock.after(timeout, expired)
+
+    def reply_itself(self, response: Encoded) -> None:
+        """Answer a server's request for the client. A flood of them gets a few sockets, and a queue with an end."""
+        if len(self._own_replies) >= MAX_OWN_REPLIES:
+            self.upstream.tally.drops["reply"] += 1
+        else:
+            self._own_replies.append(response)
+            self._send_own_replies()
+
+    def _send_own_replies(self) -> None:
+        def delivered(_: object) -> None:
+            self._replying -= 1
+            self._send_own_replies()
+
+        while self._own_replies and self._replying < _REPLIES_AT_ONCE and not self.failure:
+            self._replying += 1
+            self.deliver(self._own_replies.pop(0), confirm=delivered)
 
     def request(
         self, method: str, params: object, credentials: Credentials, timeout: float, done: Callable[[Outcome], object]
@@ -253,7 +272,6 @@ class Connection:
             self.move(HANDSHAKE)
             self._timer.cancel()
             self.opened_at = self.upstream.clock.now
-            self.upstream.reached()
             opened, self._opened = self._opened, ignore
             opened(None)
 
@@ -266,7 +284,7 @@ class Connection:
         if self.failure:
             return
         if message.method == "ping" and message.id:
-            self.deliver(jsonrpc.result(message.id, {}))
+            self.reply_itself(jsonrpc.result(message.id, {}))
         elif self.user:
             self.user.received(self, message)
 
@@ -276,7 +294,7 @@ class Connection:
             self.upstream.tally.drops["unusable"] += 1
             log.warning("dropped a message", upstream=self.upstream.label, cause=str(failure))
             if raw_id and self.state is not AWAITING_ENDPOINT:
-                self.deliver(jsonrpc.error(raw_id, failure))
+                self.reply_itself(jsonrpc.error(raw_id, failure))
         elif raw_id:
             self._replied(raw_id, failure)
 
@@ -288,8 +306,6 @@ class Connection:
         self.move(CLOSED)
         self.failure = failure
         self._timer.cancel()
-        if previous is REQUESTED and failure.reason in ("upstream_unreachable", "upstream_timeout"):
-            self.upstream.missed()
         core.connections.remove(self)
         core.orders.append(Close(self))
         if self.user:

@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import Raw
 
 from bridge.core import liveness
+from bridge.core.budget import Footprint
 from bridge.core.call import (
     ACCEPTANCE,
     CONNECTION,
@@ -87,6 +88,8 @@ class Conversation:
     Every call ends by its deadline. One is sent again only if that cannot run a tool twice, and only once.
     """
 
+    shared = False  # by several callers
+
     def __init__(self, upstream: Upstream, audience: Audience, setup: Setup, caller: Caller) -> None:
         self.upstream = upstream
         self.audience = audience
@@ -99,7 +102,8 @@ class Conversation:
         self.had_connection = False
         self.calls: dict[int, Call] = {}
         self.questions = Questions(self.calls, audience.withdrawn)
-        self._credentials = caller.credentials  # for a connection that no call asks for
+        self.footprint = Footprint(upstream.core.budget, self.share, setup.size)
+        self._credentials = caller.credentials.untraced()  # for a connection that no call asks for
         self._handshake: Handshake | None = None
         self._task_tokens: dict[int, Raw] = {}  # a task reports progress after its call has ended
         self._failures = 0  # of connections, in a row
@@ -162,7 +166,7 @@ class Conversation:
         if self.state is _State.IDLE and self.audience.listening and not self._reconnect_timer:
             # It backs off across connections too: at some servers, each new one ends the one before.
             delay = self.upstream.core.backoff(self._failures, 0.1, 10)
-            self._reconnect_timer = self.upstream.clock.after(delay, self._reconnect)
+            self._reconnect_timer = self.upstream.clock.after(delay, partial(self.upstream.outage.queue, self))
 
     def disconnect(self) -> None:
         """Give up the connection, and with it the server's state. The next call opens another."""
@@ -174,6 +178,8 @@ class Conversation:
             return
         self._move(_State.CLOSED)
         self._reconnect_timer.cancel()
+        self.upstream.outage.reconnected(self)
+        self.footprint.count(0)
         handshake, self._handshake = self._handshake, None
         for call in list(self.calls.values()):
             call.end(failure)
@@ -194,23 +200,29 @@ class Conversation:
 
     def _connect(self, credentials: Credentials) -> None:
         if self.state in (_State.IDLE, _State.RESTING):
-            self._move(_State.CONNECTING)
-            self._reconnect_timer.cancel()
-            self._handshake = Handshake(self.upstream, self, self.setup, credentials, self._handshake_ended)
-            self._handshake.start(self.identity)
+            self.upstream.outage.reconnected(self)
+            self._new_handshake(credentials).start(self.identity)
 
-    def _reconnect(self) -> None:
-        if self.audience.listening:
-            self._connect(self._credentials)
+    def reconnect(self) -> bool:
+        if wanted := self.state is _State.IDLE and self.audience.listening:
+            self._new_handshake(self._credentials).attempt()
+        return wanted
+
+    def _new_handshake(self, credentials: Credentials) -> Handshake:
+        self._move(_State.CONNECTING)
+        self._reconnect_timer.cancel()
+        self._handshake = Handshake(self.upstream, self, self.setup, credentials, self._handshake_ended)
+        return self._handshake
 
     def _handshake_ended(self, outcome: Greeting | Failure) -> None:
         handshake, self._handshake = self._handshake, None
         assert handshake is not None
+        self.upstream.outage.reconnected(self)
         if isinstance(outcome, Failure):
             self._move(_State.RESTING if outcome.about_credentials else _State.IDLE)
             self._failures += 1
             for call in self._waiting():
-                if not outcome.about_credentials or call.credentials == handshake.credentials:
+                if handshake.speaks_for(call.credentials, outcome):
                     call.end(outcome)
             self._connect_if_wanted()
             return
@@ -219,7 +231,12 @@ class Conversation:
         if self.had_connection:
             self._announce_reconnect(outcome)
         self.had_connection = True
+        self._recount()
         self._post_waiting()
+
+    def _recount(self) -> None:
+        if self.state is not _State.CLOSED:
+            self.footprint.count(self.setup.size + (len(self.greeting.raw) if self.greeting else 0))
 
     def _announce_reconnect(self, greeting: Greeting) -> None:
         self.upstream.tally.reconnects += 1
@@ -375,6 +392,7 @@ class Conversation:
     def _remember(self, call: Call) -> None:
         if call.method in revisions.SETTERS:
             self.setup.remember(call.message)
+            self._recount()
         elif call.token and "task" in call.message.params:
             self._task_tokens[call.id] = call.token
             if len(self._task_tokens) > self.upstream.settings.max_calls:

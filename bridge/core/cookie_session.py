@@ -114,6 +114,7 @@ class CookieSession(Session):
         self.lane = self._pool.take_discovered(caller, initialize_params) or make()
         self.lane.private, self.lane.siblings = True, [self.lane]
         self.conversation = self.lane.conversation
+        self.conversation.footprint.give_up = self._give_up_if_idle
 
     def _leave_conversation(self, failure: Failure) -> None:
         self.lane.close(failure)

@@ -1,5 +1,6 @@
 """Opens a connection, initializes it, and sets on it what the client had set on the one before."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 
@@ -24,6 +25,10 @@ OWN_PARAMS = rawjson.encode(
         "clientInfo": {"name": "mcp-sse-bridge", "version": "1"},
     }
 )
+# A proxy says these to everyone while the server is away. Any other status may be meant for one caller.
+_GATEWAY_STATUSES = (502, 503, 504)
+# How long the sockets of evicted connections take to close.
+_SOCKETS_CLOSE_SECONDS = 0.01
 _INITIALIZED = jsonrpc.notification("notifications/initialized")
 
 
@@ -38,6 +43,10 @@ class Setup:
         self.initialize_params = initialize_params
         self.level = ""
         self.subscriptions: dict[str, bytes] = {}  # each URI, and the JSON in which the client spelled it
+
+    @property
+    def size(self) -> int:
+        return len(self.initialize_params) + 2 * sum(map(len, self.subscriptions.values()))
 
     def has_room_for(self, subscribe: Message) -> bool:
         return sum(map(len, self.subscriptions.values())) + len(subscribe.params.get("uri", b"")) <= MAX_REMEMBERED
@@ -100,33 +109,67 @@ class Handshake:
         self._setup = setup
         self._done: Callable[[Greeting | Failure], None] | None = done
         self._attempts: list[bytes] = []  # the params of `initialize` that are left to try
-        self._retries = 0
-        self._retry_until = upstream.clock.now + upstream.settings.connect_timeout
+        self._made_room = False
+        self._deadline = math.inf  # for waiting, while the upstream is down
         self._timer = NO_TIMER
 
     def start(self, identity: Hashable) -> None:
-        """First, the caller's clients that have left give up their connections."""
+        """For a request. First, the caller's clients that have left give up their connections."""
         clock, departures = self._upstream.clock, self._upstream.departures
 
         def go_on() -> None:
             departures.make_way(identity, clock.now)
-            self._try()
+            self._deadline = clock.now + self._upstream.settings.connect_timeout
+            if self._upstream.outage.since is None:
+                self.attempt()
+            else:
+                self._await_turn()
 
         all_gone_at = departures.make_way(identity, clock.now)
         if all_gone_at > clock.now:
             self._timer = clock.at(all_gone_at, go_on)
         else:
-            self._try()
+            go_on()
 
-    def _try(self) -> None:
+    def attempt(self) -> None:
+        """Without `start`, this one attempt is all."""
         params = self._setup.initialize_params
         self._attempts = [params, params, _plainest(params)]
         self._open()
 
+    def speaks_for(self, credentials: Credentials, failure: Failure) -> bool:
+        """Whether a call that waited must end with this handshake's failure. Else it gets an attempt of its own."""
+        for_a_request = self._deadline < math.inf
+        return for_a_request and (not failure.about_credentials or credentials == self.credentials)
+
     def abort(self, failure: Failure) -> None:
         self._done = None
-        self._timer.cancel()
+        self._stop_waiting()
         self.connection.close(failure)
+
+    def _await_turn(self) -> None:
+        def expired() -> None:
+            self._stop_waiting()
+            if failure := self._upstream.outage.failure:
+                self._finish(failure)
+            else:
+                self.attempt()
+
+        self._timer = self._upstream.clock.at(self._deadline, expired)
+        self._upstream.outage.wait(self._take_turn)
+
+    def _take_turn(self, others_failure: Failure | None) -> None:
+        self._timer.cancel()
+        if self._done is None:
+            return
+        if others_failure:
+            self._wait_or_fail(others_failure)
+        else:
+            self.attempt()
+
+    def _stop_waiting(self) -> None:
+        self._timer.cancel()
+        self._upstream.outage.withdraw(self._take_turn)
 
     def _open(self) -> None:
         if self.connection.failure:
@@ -149,7 +192,9 @@ class Handshake:
             said = self.connection.excerpt(bytes(reply.error or b"no result"))
             self._refused(self._upstream.failure("upstream_refused", f"refused `initialize`: {said}"))
         else:
-            self.connection.deliver(_INITIALIZED, confirm=partial(self._confirmed, Greeting(reply.fields["result"])))
+            self._upstream.outage.reached()
+            greeting = Greeting(reply.fields["result"])
+            self.connection.deliver(_INITIALIZED, self.credentials, partial(self._confirmed, greeting))
 
     def _confirmed(self, greeting: Greeting, failure: Failure | None) -> None:
         # A server that refuses the notification may well work without it.
@@ -178,7 +223,11 @@ class Handshake:
 
     def _refused(self, failure: Failure) -> None:
         """The server was there, and the handshake failed."""
-        hopeless = failure.about_credentials or failure.reason in ("upstream_timeout", "upstream_unreachable")
+        hopeless = failure.about_credentials or failure.reason in (
+            "upstream_timeout",
+            "upstream_unreachable",
+            "at_capacity",
+        )
         if hopeless or not self._attempts or self._done is None:
             self._failed(failure)
             return
@@ -196,11 +245,28 @@ class Handshake:
     def _failed(self, failure: Failure) -> None:
         upstream = self._upstream
         self.connection.close(failure)
-        away = failure.reason in ("upstream_unreachable", "upstream_lost")
-        if self._done and away and upstream.restarting and upstream.clock.now < self._retry_until:
-            due = upstream.clock.now + upstream.core.backoff(self._retries, 0.05, 1)
-            self._timer = upstream.clock.at(min(due, self._retry_until), self._try)
-            self._retries += 1
+        if self._done is None:
+            return
+        roster = upstream.core.connections
+        if failure.data.get("limit") == "sockets" and not self._made_room and roster.make_room(self._user.share):
+            self._made_room = True
+            self._timer = upstream.clock.after(_SOCKETS_CLOSE_SECONDS, self.attempt)
+            return
+        status = failure.data.get("status")
+        silent = failure.reason == "upstream_timeout" and not self.connection.opened_at
+        if silent or (failure.reason == "upstream_unreachable" and status in (None, *_GATEWAY_STATUSES)):
+            # What a server wrote to one caller is not for the others.
+            general = f"answered GET with {status}. {upstream.advice}"
+            upstream.cancels.found_down()
+            upstream.outage.missed(upstream.failure(failure.reason, general, status=status) if status else failure)
+        elif failure.reason != "upstream_lost":
+            self._finish(failure)
+            return
+        self._wait_or_fail(failure)
+
+    def _wait_or_fail(self, failure: Failure) -> None:
+        if self._upstream.restarting and self._upstream.clock.now < self._deadline < math.inf:
+            self._await_turn()
         else:
             self._finish(failure)
 

@@ -56,6 +56,7 @@ class Lane:
         self.siblings = siblings  # all of the caller's lanes
         self.common = common  # to many callers, so that no log or question can be attributed
         self.conversation = Conversation(upstream, self, setup, caller)
+        self.conversation.shared = common
         self.requests: dict[SessionlessRequest, None] = {}
         self.watchers: dict[Watcher, None] = {}
         self.users = 0

@@ -98,10 +98,10 @@ class LivenessCheck:
 def forward_cancel(connection: Connection, notice: bytes, ready_again: Callable[[], None]) -> None:
     """Until an upstream has survived one cancel, the connection is on trial after each."""
     upstream, clock = connection.upstream, connection.upstream.clock
-    if connection.failure or not upstream.settings.forward_cancel or upstream.survives_cancel is False:
+    if connection.failure or not upstream.settings.forward_cancel or upstream.cancels.spared:
         return
     connection.cancelled_at = clock.now
-    if upstream.survives_cancel or connection.state is not ConnectionState.READY:
+    if upstream.cancels.proven or connection.state is not ConnectionState.READY:
         connection.deliver(notice)
         return
 
@@ -116,8 +116,8 @@ def forward_cancel(connection: Connection, notice: bytes, ready_again: Callable[
             connection.request("ping", None, connection.credentials, VERDICT_SECONDS, answered)
 
     def answered(outcome: Outcome) -> None:
-        if not isinstance(outcome, Failure) and upstream.survives_cancel is None:
-            upstream.survives_cancel = True
+        if not isinstance(outcome, Failure):
+            upstream.cancels.survived()
         end_trial()
 
     def end_trial() -> None:
@@ -138,8 +138,8 @@ def forward_cancel(connection: Connection, notice: bytes, ready_again: Callable[
 def learn_from_loss(connection: Connection, previous: ConnectionState) -> None:
     """The server has ended a connection. A cancel may have been the cause."""
     upstream = connection.upstream
-    if previous is ConnectionState.ON_TRIAL and upstream.survives_cancel is None:
-        upstream.survives_cancel = False
-        log.warning("upstream dropped its stream after a cancel, so it gets no more", upstream=upstream.label)
-    elif upstream.survives_cancel and upstream.clock.now - connection.cancelled_at < VERDICT_SECONDS:
-        upstream.survives_cancel = None  # it may be chance, so the next cancel is on trial again
+    if previous is ConnectionState.ON_TRIAL and not (upstream.cancels.proven or upstream.cancels.spared):
+        upstream.cancels.died()
+        log.warning("upstream dropped its stream after a cancel, so it gets none for a while", upstream=upstream.label)
+    elif upstream.clock.now - connection.cancelled_at < VERDICT_SECONDS:
+        upstream.cancels.proven = False  # it may be chance, so the next cancel is on trial again

@@ -43,7 +43,7 @@ class Mount:
         reader: Reader,
     ) -> Stream:
         """Without a `profile`, the requests are of 2025, under --sessions never."""
-        stream = Stream(Buffer(self.upstream), [request.id for request in requests], form)
+        stream = Stream(Buffer(self.upstream, caller.share), [request.id for request in requests], form)
         stream.attach(reader, streaming=False)
         for request in requests:
             if profile is None and request.method in revisions.NEEDS_SESSION:
@@ -70,7 +70,7 @@ class Mount:
     def listen(
         self, request: Message, caller: Caller, session: Session | None, profile: stateless.Profile, reader: Reader
     ) -> Stream:
-        stream = Stream(Buffer(self.upstream), [request.id], "sse")
+        stream = Stream(Buffer(self.upstream, caller.share), [request.id], "sse")
         subscription = Subscription(request, caller.credentials, stream)
         stream.attach(reader, streaming=False)
         if isinstance(session, CookieSession):

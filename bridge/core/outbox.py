@@ -24,8 +24,8 @@ class Outbox(Buffer):
     pinned = False
     program = programs.ORDINARY
 
-    def __init__(self, upstream: Upstream, epoch: int, refuse: Callable[[Question, Failure], None]) -> None:
-        super().__init__(upstream)
+    def __init__(self, upstream: Upstream, share: int, epoch: int, refuse: Callable[[Question, Failure], None]) -> None:
+        super().__init__(upstream, share)
         self.epoch = epoch
         self.gets: list[Stream] = []
         self.calls: dict[Call, Stream] = {}  # those in flight, oldest first
@@ -53,7 +53,8 @@ class Outbox(Buffer):
         """The stream of a POST. It carries held logs and requests, for clients that never open a GET."""
         stream = Stream(self, request_ids, form)
         stream.attach(reader, streaming=False)
-        if self._held and self._held.queue and stream.takes_events:
+        if self._held and self._held.may_hold_logs and stream.takes_events:
+            self._held.may_hold_logs = False
             self._held.move_to(stream, (Kind.LOG, Kind.REQUEST))
         return stream
 
@@ -73,6 +74,8 @@ class Outbox(Buffer):
             self.detached(self.gets[0])
         if self._held:
             self._held.move_to(stream)
+        for dropped in [each for each in self.calls.values() if each.reader is None]:
+            dropped.move_to(stream, (Kind.REQUEST,))
         return stream
 
     def answered(self, question: Question) -> None:
@@ -104,6 +107,8 @@ class Outbox(Buffer):
             self.gets.remove(stream)
         elif stream.resumable and not (stream.finished or self.closed):
             self.expire_later()
+            if self.gets:  # its client may never resume it
+                stream.move_to(self.gets[-1], (Kind.REQUEST,))
             return
         if stream.queue and not self.closed:
             kinds = (Kind.LOG, Kind.REQUEST) if stream.unanswered else tuple(Kind)
@@ -151,5 +156,6 @@ class Outbox(Buffer):
         """Where a log or a question goes: the old transport does not say which call it belongs to."""
         if len(self.calls) > 1 and self.gets:
             return self.gets[-1]
-        able = (stream for stream in reversed(self.calls.values()) if stream.takes_events)
+        newest_first = reversed(self.calls.values())
+        able = (stream for stream in newest_first if stream.takes_events and (stream.reader or not self.gets))
         return next(able, None) or self.standalone()

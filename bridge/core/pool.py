@@ -233,8 +233,10 @@ class Pool:
         return lane
 
     def _add_lane(self, group: Group, caller: Caller, initialize_params: bytes) -> Lane:
-        group.lanes.append(Lane(self.upstream, group.lanes, Setup(initialize_params), caller, common=self.common))
-        return group.lanes[-1]
+        lane = Lane(self.upstream, group.lanes, Setup(initialize_params), caller, common=self.common)
+        lane.conversation.footprint.give_up = lambda: self._remove(group, lane) if lane.unused else None
+        group.lanes.append(lane)
+        return lane
 
     def _remove(self, group: Group, lane: Lane) -> None:
         group.lanes.remove(lane)

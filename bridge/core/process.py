@@ -4,8 +4,10 @@ import random
 import secrets
 from collections import deque
 
-from bridge.core.capacity import Budget, Roster
+from bridge.core.budget import Budget
 from bridge.core.clock import Clock
+from bridge.core.intake import Downloads
+from bridge.core.roster import Roster
 from bridge.settings import Settings
 
 # Some servers hold an id in 32 bits, and some ignore 0.
@@ -19,6 +21,7 @@ class Core:
         self.clock = Clock()
         self.orders: deque[object] = deque()  # see `connection` and `registry` for the kinds
         self.budget = Budget(settings.max_buffered)
+        self.downloads = Downloads(self.budget, self.clock, settings.max_message)
         self.connections = Roster(settings.max_connections)
         self.sessions = Roster(settings.max_sessions)
         self.draining = False  # the process takes no new work

@@ -7,21 +7,22 @@ from msgspec import Raw
 from bridge.core.call import Call, CallState
 from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
-from bridge.core.connection import Confirm, Connection, ignore
+from bridge.core.connection import Confirm, Connection
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
-from bridge.wire.message import Message, Outcome
+from bridge.wire.message import Message
 
 
 class Question:
     """The client sees it under a new id, so that an answer can never reach a later connection."""
 
-    __slots__ = ("connection", "id", "message", "timer")
+    __slots__ = ("connection", "id", "message", "size", "timer")
 
     def __init__(self, connection: Connection, message: Message) -> None:
         self.id = connection.upstream.core.new_id()
         self.connection = connection
         self.message = message
+        self.size = message.size
         self.timer = NO_TIMER
 
 
@@ -51,17 +52,17 @@ class Questions:
         for call in self._calls.values():
             call.pause()
         self.open[question.id] = question
+        upstream.core.budget.charge(question.connection.share, question.size)
         question.timer = upstream.clock.after(timeout, expired)
 
-    def answer(self, question: Question, answer: Outcome, credentials: Credentials, confirm: Confirm = ignore) -> None:
+    def answer(self, question: Question, answer: Message, credentials: Credentials, confirm: Confirm) -> None:
         connection, body = question.connection, jsonrpc.response(question.message.id, answer)
 
         def delivered(failure: Failure | None) -> None:
             if failure is None or connection.failure:
                 confirm(None)
             elif failure.about_credentials:
-                if isinstance(answer, Message):
-                    self.add(question)  # the client may refresh its token and answer again
+                self.add(question)  # the client may refresh its token and answer again
                 confirm(failure)
             else:
                 # The server must not wait for ever. A second answer does no harm, unlike a second call.
@@ -76,7 +77,8 @@ class Questions:
             confirm(None)
 
     def refuse(self, question: Question, failure: Failure) -> None:
-        self.answer(question, failure, question.connection.credentials)
+        if self._settle(question):
+            question.connection.reply_itself(jsonrpc.error(question.message.id, failure))
 
     def cancelled(self, cancellation: Message) -> None:
         """The server has cancelled one of them."""
@@ -94,6 +96,7 @@ class Questions:
         if self.open.pop(question.id, None) is None:
             return False
         question.timer.cancel()
+        question.connection.upstream.core.budget.release(question.connection.share, question.size)
         if not self.open:
             for call in self._calls.values():
                 if call.state is CallState.PAUSED:

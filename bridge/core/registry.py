@@ -1,7 +1,9 @@
 """The sessions of one upstream that this process owns, and when each of them ends."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 from bridge.core.caller import Caller
@@ -31,10 +33,15 @@ class Registry:
     def __init__(self, pool: Pool) -> None:
         self.upstream = pool.upstream
         self.sessions: dict[str, Session] = {}
+        self.counts: Counter[str] = Counter()  # by transport
+        self.on_sse: set[Session] = set()
         self.left_sse: dict[str, float] = {}  # when each client last closed a session of the old transport
         self._pool = pool
         self._core = pool.upstream.core
-        self._entries: dict[Session, _Entry] = {}
+        self._entries: OrderedDict[Session, _Entry] = OrderedDict()  # in the order of their last request
+
+    def latest(self, count: int) -> list[Session]:
+        return list(islice(reversed(self._entries), count))
 
     def create(self, caller: Caller, transport: str = STREAMABLE, session_id: str = "") -> Session:
         details = session_id or self._core.new_handle(), caller, transport, self
@@ -47,9 +54,12 @@ class Registry:
             session = Session(self.upstream, *details)
         entry, roster = _Entry(self, session), self._core.sessions
         if not roster.admit(entry):
-            text = f"all {roster.limit} sessions (--max-sessions) have calls in flight. Try again shortly."
+            text = f"none of the {roster.limit} sessions (--max-sessions) is free for this caller. Try again shortly."
             raise Failure("at_capacity", text)
         self.sessions[session.id], self._entries[session] = session, entry
+        self.counts[transport] += 1
+        if transport == OLD_TRANSPORT:
+            self.on_sse.add(session)
         entry.watch()
         return session
 
@@ -65,6 +75,7 @@ class Registry:
         """A request has come for it."""
         if entry := self._entries.get(session):
             session.last_used = self._core.clock.now
+            self._entries.move_to_end(session)
             if for_calls:
                 self._core.sessions.touch(entry)
             if session.leaving:
@@ -90,6 +101,8 @@ class Registry:
         if entry is None:
             return False
         del self.sessions[session.id]
+        self.counts[session.transport] -= 1
+        self.on_sse.discard(session)
         entry.timer.cancel()
         self._core.sessions.remove(entry)
         text = f"the session was closed ({why}). The request may or may not have run."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from msgspec import structs
@@ -36,6 +37,8 @@ class Keeper(Protocol):
 
     def save(self, session: "Session") -> None: ...
 
+    def end(self, session: "Session", why: str) -> None: ...
+
 
 class Session:
     """A conversation, the client's streams, and who may use them. A registry owns it, and decides when it ends."""
@@ -55,7 +58,7 @@ class Session:
         self.trusted: Credentials | None = caller.credentials  # what the upstream has accepted for this session
         self.last_used = upstream.clock.now
         self.created = self.last_used + upstream.clock.unix_offset
-        self.outbox = Outbox(upstream, 1, self._refuse)
+        self.outbox = Outbox(upstream, self.share, 1, self._refuse)
         self.conversation = Conversation(upstream, self.outbox, Setup(OWN_PARAMS), caller)  # until `initialize`
         self._keeper = keeper
         self._strength = caller.credentials.strength
@@ -156,7 +159,9 @@ class Session:
         else:
             self.outbox.calls[call] = stream
             if stream.unanswered is not None:
-                stream.on_cut += (call.outlive_request,)  # a dropped POST does not cancel its calls
+                stream.on_cut += (
+                    partial(call.outlive_request, self.share),
+                )  # a dropped POST does not cancel its calls
             self._start(call)
         return call
 
@@ -244,6 +249,11 @@ class Session:
 
     def _join_conversation(self, initialize_params: bytes, caller: Caller) -> None:
         self.conversation = Conversation(self.upstream, self.outbox, Setup(initialize_params), caller)
+        self.conversation.footprint.give_up = self._give_up_if_idle
+
+    def _give_up_if_idle(self) -> None:
+        if not self.busy:
+            self._keeper.end(self, "evicted at --max-buffered")
 
     def _offer(self, greeting: Greeting) -> Mapping[str, object]:
         return greeting.members

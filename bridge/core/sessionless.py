@@ -220,11 +220,13 @@ class SessionlessRequest:
 
     def _hold(self, message: Message) -> bool:
         self._held += message.size
-        return self.call.upstream.core.budget.charge(message.size)
+        budget = self.call.upstream.core.budget
+        budget.charge(self.stream.buffer.share, message.size)
+        return budget.enforce()
 
     def _unpark(self) -> Stream:
         self._timer.cancel()
         del self._parking[self._handle]
-        self.call.upstream.core.budget.release(self._held)
+        self.call.upstream.core.budget.release(self.stream.buffer.share, self._held)
         self.parked_at, self._held = None, 0
         return self.stream

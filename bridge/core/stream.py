@@ -7,12 +7,13 @@ from typing import Literal, Protocol
 
 from msgspec import Raw
 
+from bridge.core.budget import Loss
 from bridge.core.clock import NO_TIMER
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.wire import message as jsonrpc
-from bridge.wire.large import Encoded
+from bridge.wire.large import Encoded, Large
 
 MAX_QUEUED = 8 << 20  # bytes of notifications that a client has not taken yet
 MAX_REPLAY = 2 << 20  # bytes of messages that it has, in case they were lost on the way
@@ -34,7 +35,7 @@ class Kind(Enum):
 class Event:
     """One message in a stream's queue, or in the copies that are kept for resumption."""
 
-    __slots__ = ("answers", "at", "data", "failure", "kind", "sequence", "size", "stream", "weight")
+    __slots__ = ("answers", "at", "data", "failure", "kept", "kind", "sequence", "size", "stream", "weight", "writers")
     stream: "Stream"
     at: float
 
@@ -45,6 +46,8 @@ class Event:
         self.answers = answers  # the client's request id
         self.failure = failure
         self.sequence = 0  # set when a reader takes it
+        self.kept = True  # by its buffer. It counts in the budget until neither that nor a writer has it
+        self.writers = 0
         # Its share of MAX_QUEUED. Capped, so that one very large notification still gets through.
         self.weight = 0 if answers or kind is Kind.REQUEST else min(self.size, MAX_QUEUED // 3)
 
@@ -76,6 +79,9 @@ class Reader(Protocol):
 
 class Stream:
     """The messages for one HTTP response. In a session it can outlive that response, and go on in another."""
+
+    _sole_size = 0  # as charged to the budget
+    may_hold_logs = False  # or requests. It spares a search of a long queue
 
     def __init__(self, buffer: "Buffer", request_ids: list[bytes] | None, form: Form = "auto", number: int = 0) -> None:
         self.buffer = buffer
@@ -135,7 +141,9 @@ class Stream:
         self._quiet_timer = upstream.clock.at(due - due % (seconds / 50), self.start_streaming)
 
     def take(self) -> Event:
+        """Whoever takes an event calls `buffer.written` when it needs it no more."""
         event = self.queue.popleft()
+        event.writers += 1
         self._weigh(-event.weight)
         if event.answers and self.unanswered and event.answers in self.unanswered:
             self.unanswered.remove(event.answers)
@@ -147,6 +155,9 @@ class Stream:
         if self.reader is not reader:
             return
         self._quiet_timer.cancel()
+        if self._sole_size:
+            self.buffer.upstream.core.budget.release(self.buffer.share, self._sole_size)
+            self.sole, self._sole_size = None, 0
         self.reader, on_cut, self.on_cut = None, self.on_cut, ()
         if not (self.owed or self.queue or self.unanswered is None):
             self.close()  # it has said all that it had to
@@ -179,6 +190,9 @@ class Stream:
     def respond_with(self, request_id: bytes, data: Encoded) -> None:
         if self.owed == 1 and self.state is UNDECIDED and self.form != "sse" and not self.queue:
             self.sole, self.owed = data, 0
+            if isinstance(data, Large):  # writing it takes a while
+                self._sole_size = len(data)
+                self.buffer.upstream.core.budget.charge(self.buffer.share, self._sole_size)
             self._wake()
         else:
             self.push(Event(Kind.RESPONSE, data, request_id))
@@ -197,6 +211,7 @@ class Stream:
     def add(self, event: Event, *, first: bool = False) -> None:
         """Queue an event that the buffer already counts."""
         event.stream, event.sequence = self, 0
+        self.may_hold_logs |= event.kind is not Kind.NOTIFICATION
         (self.queue.appendleft if first else self.queue.append)(event)
         self._weigh(event.weight)
 
@@ -216,7 +231,8 @@ class Stream:
 
     def drop(self, unwanted: Callable[[Event], object]) -> int:
         dropped = self.extract(unwanted)
-        self.buffer.shrunk(sum(event.size for event in dropped))
+        for event in dropped:
+            self.buffer.let_go(event)
         return len(dropped)
 
     def end(self) -> None:
@@ -242,8 +258,9 @@ class Stream:
 class Buffer:
     """Everything that is held for one session, or for one request without a session. It all counts in the budget."""
 
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, share: int) -> None:
         self.upstream = upstream
+        self.share = share
         self.streams: dict[int, Stream] = {}
         self.replay: deque[Event] | tuple[()] = ()  # an empty deque is half a kilobyte
         self.size = self.weight = self._replay_weight = self._counter = 0
@@ -256,26 +273,41 @@ class Buffer:
         return self._counter
 
     def grown(self, event: Event) -> None:
-        upstream = self.upstream
-        event.at = upstream.clock.now
-        upstream.core.budget.holders.add(self)
+        budget = self.upstream.core.budget
+        event.at = self.upstream.clock.now
+        if not self.size:
+            budget.add_holder(self.share, self)
         self.size += event.size
-        upstream.core.budget.charge(event.size)
+        budget.charge(self.share, event.size)
+        if budget.used > budget.limit:
+            budget.enforce()
         if self.weight > MAX_QUEUED:
             self._drop_notifications(self.weight - MAX_QUEUED * 3 // 4, lambda event: event.weight)
         if event.stream.reader is None:
             self.expire_later()
 
-    def shrunk(self, size: int) -> None:
-        self.size -= size
-        self.upstream.core.budget.release(size)
+    def let_go(self, event: Event) -> None:
+        budget, event.kept = self.upstream.core.budget, False
+        self.size -= event.size
         if not self.size:
-            self.upstream.core.budget.holders.discard(self)
+            budget.remove_holder(self.share, self)
+        if not event.writers:
+            budget.release(self.share, event.size)
+
+    def written(self, events: list[Event]) -> None:
+        budget = self.upstream.core.budget
+        for event in events:
+            while budget.on_release and event.kept and self.replay:  # results wait for room, which a copy must not keep
+                self._forget_oldest()
+            event.writers -= 1
+            if not (event.writers or event.kept):
+                budget.release(self.share, event.size)
+        events.clear()
 
     def taken(self, event: Event) -> None:
         event.sequence = self.next_number()
         if self.closed or not event.stream.resumable:
-            self.shrunk(event.size)
+            self.let_go(event)
             return
         self.replay = self.replay or deque()
         self.replay.append(event)
@@ -297,20 +329,21 @@ class Buffer:
             if event.answers and stream.unanswered is not None:
                 stream.unanswered.append(event.answers)
 
-    def shed(self, excess: int, *, responses: bool) -> None:
+    def shed(self, loss: Loss, excess: int) -> None:
         target = self.size - excess
-        while self.replay and self.size > target:
-            self._forget_oldest()
-        self._drop_notifications(self.size - target, lambda event: event.size)
-        if not responses:
-            return
-        for event in [event for stream in self.streams.values() for event in stream.queue]:
-            if event.kind is Kind.RESPONSE and not event.failure and self.size > target:
-                event.failure = Failure("result_gone", "the result was dropped undelivered, at --max-buffered")
-                event.data, before = jsonrpc.error(event.answers, event.failure), event.size
-                event.size = len(event.data) + _RESPONSE_OVERHEAD
-                self.shrunk(before - event.size)
-                self._count_drop("response")
+        if loss is Loss.COPIES:
+            while self.replay and self.size > target:
+                self._forget_oldest()
+            self._drop_notifications(self.size - target, lambda event: event.size)
+        elif loss is Loss.RESULTS:
+            for event in [event for stream in self.streams.values() if not stream.reader for event in stream.queue]:
+                if event.answers and not (event.failure or event.writers) and self.size > target:
+                    event.failure = Failure("result_gone", "the result was dropped undelivered, at --max-buffered")
+                    event.data, before = jsonrpc.error(event.answers, event.failure), event.size
+                    event.size = len(event.data) + _RESPONSE_OVERHEAD
+                    self.size -= before - event.size
+                    self.upstream.core.budget.release(self.share, before - event.size)
+                    self._count_drop("response")
 
     def close(self) -> None:
         """Streams with a reader keep what they have, which is each call's last word."""
@@ -350,7 +383,7 @@ class Buffer:
         assert self.replay
         event = self.replay.popleft()
         self._replay_weight -= _replay_weight(event)
-        self.shrunk(event.size)
+        self.let_go(event)
 
     def _drop_notifications(self, excess: int, measure: Callable[[Event], int]) -> None:
         """The oldest of the fullest streams, until they add up to `excess`."""
@@ -373,4 +406,5 @@ class Buffer:
 
 
 def _replay_weight(event: Event) -> int:
-    return min(event.size, MAX_REPLAY // 2)
+    """At least a quarter of what it takes in memory. Capped, so that a large one does not displace all others."""
+    return min(max(len(event.data), event.size // 4), MAX_REPLAY // 2)

@@ -1,14 +1,49 @@
 """One old server, as the core knows it."""
 
+import math
+
 from yarl import URL
 
+from bridge.core.clock import Clock
 from bridge.core.departures import Departures
+from bridge.core.outage import Outage
 from bridge.core.process import Core
 from bridge.core.tally import Tally
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.settings import Settings
 from bridge.wire import urls
+
+# How long a server that has died of a cancel gets none. It doubles each time that this is confirmed.
+_FIRST_SPARED_SECONDS, _LONGEST_SPARED_SECONDS = 300.0, 86400.0
+# A server that is found down this soon after it dropped a stream was restarting.
+_RESTART_SECONDS = 5.0
+
+
+class CancelTolerance:
+    """Some servers end their stream at a cancel. A restart just after one looks the same, so the verdict expires."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.proven = False  # it has survived one
+        self._clock = clock
+        self._died_at = -math.inf
+        self._spared_for = 0.0
+
+    @property
+    def spared(self) -> bool:
+        return self._clock.now < self._died_at + self._spared_for
+
+    def survived(self) -> None:
+        if not self.spared:
+            self.proven, self._spared_for = True, 0.0
+
+    def died(self) -> None:
+        self._died_at = self._clock.now
+        self._spared_for = min(2 * self._spared_for or _FIRST_SPARED_SECONDS, _LONGEST_SPARED_SECONDS)
+
+    def found_down(self) -> None:
+        if self._clock.now - self._died_at < _RESTART_SECONDS and self._spared_for == _FIRST_SPARED_SECONDS:
+            self._died_at = self._clock.now - self._spared_for
 
 
 class Upstream:
@@ -26,25 +61,14 @@ class Upstream:
         self.tally = Tally()
         self.departures = Departures()
         self.connected = 0  # connections that are past their handshake
-        self.survives_cancel: bool | None = None  # None until a cancel has shown it
-        self.down_since: float | None = None
-        self._was_reached = False
-
-    def reached(self) -> None:
-        if self.down_since is not None:
-            log.info("upstream is back", upstream=self.label)
-        self._was_reached, self.down_since = True, None
-
-    def missed(self) -> None:
-        if self.down_since is None:
-            self.down_since = self.clock.now
+        self.outage = Outage(core, self.label)
+        self.cancels = CancelTolerance(core.clock)
 
     @property
     def restarting(self) -> bool:
         """It went away so lately that a request should wait for it."""
-        if not self._was_reached or self.down_since is None:
-            return False
-        return self.clock.now - self.down_since < self.settings.connect_timeout
+        since = self.outage.since
+        return self.outage.was_up and since is not None and self.clock.now - since < self.settings.connect_timeout
 
     def failure(self, reason: str, what: str, **data: object) -> Failure:
         return Failure(reason, f"upstream {self.shown} {what}", **data)

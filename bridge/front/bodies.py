@@ -1,8 +1,11 @@
 """Reads a client's messages."""
 
+import asyncio
+
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from bridge.core.intake import Upload
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 
@@ -21,24 +24,40 @@ def take_small_body(exchange: Exchange) -> bool:
 
 
 async def read_body(exchange: Exchange) -> None:
-    """It counts against --max-buffered, and whoever ends the exchange releases `exchange.held`."""
-    request, limit, driver = exchange.request, exchange.mount.settings.max_message, exchange.driver
-    content, budget = request.content, driver.core.budget
+    """It counts against --max-buffered, and whoever ends the exchange releases `exchange.upload`."""
+    request, settings, driver = exchange.request, exchange.mount.settings, exchange.driver
+    content, core, limit = request.content, driver.core, settings.max_message
     if not content.is_eof() and (request.content_length or 0) > limit:
         raise _too_large(limit)
     exchange.body = body = bytearray()
+    scope, stopped = asyncio.timeout(None), list[Failure]()
+
+    def stop(failure: Failure) -> None:
+        stopped.append(failure)
+        scope.reschedule(0)
+
     try:
-        while chunk := await content.readany():
-            body += chunk
-            exchange.held += len(chunk)
+        async with scope:
             with driver:
-                fits = budget.charge(len(chunk), polite=True)
-            if not fits:
-                raise Failure("buffer_full", f"the bridge holds {budget.limit} bytes already (--max-buffered).")
-            if len(body) > limit:
-                raise _too_large(limit)
-    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-        raise Failure("parse_error", "the body is cut short, or its Content-Encoding is corrupt") from None
+                share = exchange.caller.share
+                exchange.upload = upload = Upload(core.budget, core.clock, share, settings.request_timeout, stop)
+            while not stopped and (chunk := await content.readany()):
+                body += chunk
+                with driver:
+                    upload.grew(len(chunk))
+                if len(body) > limit:
+                    raise _too_large(limit)
+            if stopped:
+                raise TimeoutError
+    except BaseException as error:
+        body.clear()  # the error's traceback may keep it until the collector runs
+        if isinstance(error, web.RequestPayloadError | HttpProcessingError | ConnectionError):
+            raise Failure("parse_error", "the body is cut short, or its Content-Encoding is corrupt") from None
+        if stopped and isinstance(error, TimeoutError):
+            raise stopped[0] from None
+        raise
+    with driver:
+        upload.came_whole()
 
 
 def _too_large(limit: int) -> Failure:

@@ -57,9 +57,9 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
         except Failure as failure:
             response = refuse(exchange, claim, failure)
         finally:
-            if exchange and exchange.held:
+            if exchange and exchange.upload:
                 with driver:
-                    core.budget.release(exchange.held)
+                    exchange.upload.release()
         if response.status in (401, 403):
             oauth.point_at_bridge(mount.settings, request, response, resource)
         if core.draining and not response.prepared:  # a socket that was promised to stay open must do so

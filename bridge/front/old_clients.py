@@ -90,7 +90,7 @@ async def _call(exchange: Exchange, session: Session, request: Message) -> None:
         return in_time
 
     with exchange.driver:
-        session.call(request, credentials, session.outbox.standalone(), judged).outlive_request()
+        session.call(request, credentials, session.outbox.standalone(), judged).outlive_request(session.share)
     try:
         if credentials:
             await asyncio.wait([denial], timeout=_DENIAL_SECONDS)

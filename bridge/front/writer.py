@@ -1,12 +1,12 @@
 """The one writer: turns a stream into a JSON body or an event stream, whichever front it belongs to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from aiohttp import web
 from aiohttp_sse import EventSourceResponse
 
-from bridge.core.stream import UNDECIDED, Form, Stream
+from bridge.core.stream import UNDECIDED, Event, Form, Stream
 from bridge.errors import Failure
 from bridge.exchange import WRITE_TIMEOUT, Exchange
 from bridge.wire import message as jsonrpc
@@ -58,7 +58,7 @@ def excuse(exchange: Exchange, failure: Failure) -> web.Response:
 
 async def reply(exchange: Exchange, stream: Stream, *, ids: bool = False, strict: bool = False) -> web.StreamResponse:
     """Answer a POST. With `strict`, every failure has its own HTTP status, and without it only 401 and 403 do."""
-    status, failure = 200, None
+    status, failure, taken = 200, None, None
     try:
         while stream.owed and stream.state is UNDECIDED:
             await exchange.changed()
@@ -72,7 +72,8 @@ async def reply(exchange: Exchange, stream: Stream, *, ids: bool = False, strict
                     return _all_events(exchange, stream, ids)
                 return await events(exchange, stream, ids=ids)
             with exchange.driver:
-                body = b",".join([bytes(stream.take().data) for _ in range(len(stream.queue))])
+                taken = [stream.take() for _ in range(len(stream.queue))]
+                body = b",".join([bytes(event.data) for event in taken])
         if exchange.batch:
             body = b"[%b]" % bytes(body)
         if len(body) > SLICE and status == 200:
@@ -80,12 +81,14 @@ async def reply(exchange: Exchange, stream: Stream, *, ids: bool = False, strict
         return web.Response(body=bytes(body), status=status, headers=_headers(failure, status) if failure else _JSON)
     finally:
         with exchange.driver:
+            if taken:
+                stream.buffer.written(taken)
             stream.detach(exchange)
 
 
 async def events(exchange: Exchange, stream: Stream, *, ids: bool = False, opening: bytes = b"") -> web.StreamResponse:
     """Write a stream as events until it finishes, is cut, or goes on in another response."""
-    driver = exchange.driver
+    driver, taken = exchange.driver, list[Event]()
     # It has the kernel notice a client that vanished, which the stream of a session's call can do without.
     watched = not (ids and stream.unanswered)
     response = (
@@ -103,7 +106,8 @@ async def events(exchange: Exchange, stream: Stream, *, ids: bool = False, openi
         parts: list[Encoded] = [opening] if opening or stream.queue else [sse.KEEPALIVE]
         while stream.reader is exchange:
             with driver:
-                parts += _frames(stream, ids)
+                stream.buffer.written(taken)
+                parts += _frames(stream, ids, taken)
                 if not parts:
                     stream.wait()
             if stream.finished:
@@ -119,6 +123,7 @@ async def events(exchange: Exchange, stream: Stream, *, ids: bool = False, openi
         pass
     finally:
         with driver:
+            stream.buffer.written(taken)
             stream.detach(exchange)
     return response
 
@@ -126,7 +131,9 @@ async def events(exchange: Exchange, stream: Stream, *, ids: bool = False, openi
 def _all_events(exchange: Exchange, stream: Stream, ids: bool) -> web.Response:
     """A stream that is complete before it has begun takes one write."""
     with exchange.driver:
-        body = _priming(exchange, stream, ids) + b"".join(map(bytes, _frames(stream, ids)))
+        taken = list[Event]()
+        body = _priming(exchange, stream, ids) + b"".join(map(bytes, _frames(stream, ids, taken)))
+        stream.buffer.written(taken)
     return web.Response(body=body, headers=_EVENTS)
 
 
@@ -137,12 +144,12 @@ def _priming(exchange: Exchange, stream: Stream, ids: bool) -> bytes:
     return sse.priming(stream.buffer.event_id(stream, None))
 
 
-def _frames(stream: Stream, ids: bool) -> list[Encoded]:
+def _frames(stream: Stream, ids: bool, taken: list[Event]) -> list[Encoded]:
     parts: list[Encoded] = []
     size = 0
     while stream.queue and size < SLICE:
         stream.resumable = ids
-        event = stream.take()
+        taken.append(event := stream.take())
         head, data = sse.head(stream.buffer.event_id(stream, event) if ids else b""), event.data
         if event.size > SLICE:
             parts += head, data if isinstance(data, Large) else Large(data), b"\n\n"
@@ -156,7 +163,8 @@ async def _large_json(exchange: Exchange, body: Encoded) -> web.StreamResponse:
     response = web.StreamResponse(headers={**_JSON, "Content-Length": str(len(body))})
     with suppress(ConnectionError):
         await exchange.begin(response)
-        await _write_slices(exchange, response, len(body), body if isinstance(body, Large) else Large(body))
+        for piece in body if isinstance(body, Large) else Large(body):
+            await exchange.write(response, piece)
     return response
 
 
@@ -165,7 +173,8 @@ async def _write(exchange: Exchange, response: web.StreamResponse, parts: list[E
     if size <= _NEVER_BLOCKS and transport and not transport.get_write_buffer_size():
         await (response.write_eof if last else response.write)(b"".join(map(bytes, parts)))
     else:
-        await _write_slices(exchange, response, size, _slices(parts))
+        for piece in filter(None, _slices(parts)):
+            await exchange.write(response, piece)
 
 
 def _slices(parts: list[Encoded]) -> Iterator[bytes]:
@@ -178,19 +187,6 @@ def _slices(parts: list[Encoded]) -> Iterator[bytes]:
         else:
             small.append(part)
     yield b"".join(small)
-
-
-async def _write_slices(exchange: Exchange, response: web.StreamResponse, size: int, slices: Iterable[bytes]) -> None:
-    """The client may be slow, so the bytes count as held meanwhile."""
-    driver = exchange.driver
-    with driver:
-        driver.core.budget.charge(size)
-    try:
-        for piece in filter(None, slices):
-            await exchange.write(response, piece)
-    finally:
-        with driver:
-            driver.core.budget.release(size)
 
 
 def _headers(failure: Failure, status: int) -> dict[str, str]:

@@ -13,7 +13,7 @@ from bridge.core.caller import Caller
 from bridge.core.mount import Mount
 from bridge.core.pool import Loan
 from bridge.core.registry import MAX_OLD_CLIENTS
-from bridge.core.session import OLD_TRANSPORT, Session
+from bridge.core.session import Session
 from bridge.errors import Failure, shutting_down
 from bridge.service.bridge import Bridge, borrowed
 from bridge.upstream.discovery import reachable
@@ -26,12 +26,13 @@ async def sessions(bridge: Bridge, request: web.Request, _: Caller) -> web.Respo
     limit = request.query.get("limit", str(DEFAULT_LIMIT))
     if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
         raise Failure("invalid_params", "limit must be a whole number")
-    mounts, every = list(bridge.mounts.values()), list(bridge.sessions())
+    mounts = list(bridge.mounts.values())
     upstreams = await asyncio.gather(*(_upstream(bridge, mount) for mount in mounts))
-    latest = heapq.nlargest(int(limit), every, key=lambda session: session.last_used)
+    recent = [session for mount in mounts for session in mount.registry.latest(int(limit))]
+    latest = heapq.nlargest(int(limit), recent, key=lambda session: session.last_used)
     listing = {
         "activeSessions": [*map(_session, latest)],
-        "total": len(every),
+        "total": sum(len(mount.registry.sessions) for mount in mounts),
         "oldClients": [client for mount in mounts for client in _old_clients(mount)],
         "upstreams": upstreams,
         "history": _history(mounts),
@@ -55,7 +56,7 @@ def _session(session: Session) -> dict[str, object]:
 
 def _old_clients(mount: Mount) -> list[dict[str, object]]:
     """Who is on /sse, or has been."""
-    live = Counter(each.client_name for each in mount.registry.sessions.values() if each.transport == OLD_TRANSPORT)
+    live = Counter(each.client_name for each in mount.registry.on_sse)
     seen = {**mount.registry.left_sse, **dict.fromkeys(live, time.time())}
     return [
         {"client": name, "upstream": mount.upstream.label, "sessions": live[name], "lastSeen": _time(seen[name])}

@@ -1,6 +1,8 @@
 """The HTTP client for one old server, and the translation of what goes wrong with it."""
 
 import base64
+import errno
+import math
 import os
 import re
 from urllib.parse import unquote
@@ -17,6 +19,9 @@ from bridge.upstream import network
 from bridge.wire import scrub
 
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+# After a POST has broken, sockets are reused only within the first time, for as long as the second.
+_WARY_IDLE_SECONDS, _WARY_SECONDS = 0.1, 3600.0
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class UpstreamClient:
@@ -39,14 +44,34 @@ class UpstreamClient:
         self._secrets = [*self.headers.values(), given.raw_user or "", given.raw_password or ""]
         self.proxy = network.proxy_for(upstream.url)
         self._trust = network.trust(settings)
+        self._wary_until = -math.inf
         self.challenge = ""  # the server's latest WWW-Authenticate
         self.needs_prefix = False  # the server does not know under which path it is mounted
 
     def start(self) -> None:
         self.http = network.http_client(self._trust, self.proxy)
+        self._wary_http = network.http_client(self._trust, self.proxy, idle_seconds=_WARY_IDLE_SECONDS)
+
+    async def close(self) -> None:
+        await self.http.close()
+        await self._wary_http.close()
+
+    @property
+    def http_for_posts(self) -> aiohttp.ClientSession:
+        return self._wary_http if self.upstream.clock.now < self._wary_until else self.http
+
+    def post_broke(self, error: Exception) -> Failure:
+        """The POST may have met the server's close of an idle socket, and cannot be sent again. Spare the next ones."""
+        if isinstance(error, aiohttp.ClientConnectionError) and not isinstance(error, aiohttp.ClientConnectorError):
+            self._wary_until = self.upstream.clock.now + _WARY_SECONDS
+        return self.translate(error)
 
     def translate(self, error: Exception) -> Failure:
         """aiohttp's own text is never used: it prints headers and queries."""
+        if isinstance(error, aiohttp.ClientConnectorError) and getattr(error, "errno", None) in _OUT_OF_RESOURCES:
+            cause = os.strerror(error.errno or 0)
+            text = f"the bridge cannot open a socket: {cause}. Try again shortly, or raise `ulimit -n`."
+            return Failure("at_capacity", text, limit="sockets")
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             why = getattr(error.certificate_error, "verify_message", "no reason given")
             what = f"has a certificate that is not trusted ({why}). Give its CA with --upstream-ca."

@@ -37,7 +37,7 @@ class Executor:
         await asyncio.gather(*posting, return_exceptions=True)
         await self._tasks.close()
         for client in self.clients.values():
-            await client.http.close()
+            await client.close()
 
     def _open(self, order: Open) -> None:
         connection = order.connection

@@ -17,13 +17,13 @@ MAX_HEADER = 65536  # aiohttp's 8,190 bytes are too few for some tokens
 _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
-def http_client(trust: ssl.SSLContext | bool, proxy: URL | None) -> aiohttp.ClientSession:
+def http_client(trust: ssl.SSLContext | bool, proxy: URL | None, idle_seconds: float = 2) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # Compression holds back events. No credential may stand here: a proxy's CONNECT gets these too.
         headers={"Accept-Encoding": "identity"},
         connector=aiohttp.TCPConnector(
             limit=0,  # with the default of 100 streams open, the next POST would hang
-            keepalive_timeout=2,  # a POST fails if it meets the server's own idle close, at 5 s in uvicorn
+            keepalive_timeout=idle_seconds,  # a POST fails if it meets the server's idle close, at 5 s in uvicorn
             socket_factory=_keepalive_socket,
             ssl=trust,
         ),

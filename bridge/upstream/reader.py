@@ -6,6 +6,7 @@ from collections.abc import Callable
 import aiohttp
 
 from bridge.core.connection import Connection
+from bridge.core.intake import Download, Verdict
 from bridge.driver import Driver
 from bridge.errors import Failure
 from bridge.logs import payloads
@@ -14,6 +15,9 @@ from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, sse
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
+
+# A server that floods its stream gives other clients a turn after this many events.
+_EVENTS_AT_ONCE = 128
 
 
 class Reader:
@@ -25,25 +29,35 @@ class Reader:
         self._upstream = connection.upstream
         self._named_endpoint = named_endpoint
         self._parser = sse.Parser(self._upstream.settings.max_message)
-        self._charged = 0
+        self._download: Download | None = None  # while an event is arriving in pieces
         self._has_endpoint = False
 
     async def read(self, stream: aiohttp.StreamReader) -> str:
         """Says how the stream ended.
 
-        It awaits only the socket: aiohttp loses buffered data at an abrupt close, and some servers drop replies.
+        Unless it is flooded or short of room it awaits only the socket: aiohttp loses buffered data at an abrupt close,
+        and some servers drop replies.
         """
         try:
-            while self._feed(await stream.readany()):
-                if not self._parser.between_events and self._parser.skipping:
-                    await asyncio.sleep(0)  # a gzip bomb never has to wait for the socket
+            while chunk := await stream.readany():
+                events = self._parser.feed(chunk)
+                while len(events) > _EVENTS_AT_ONCE:
+                    self._report(events[:_EVENTS_AT_ONCE])
+                    del events[:_EVENTS_AT_ONCE]
+                    await asyncio.sleep(0)
+                if self._download or not self._parser.between_events:
+                    await self._find_room(events)
+                else:
+                    self._report(events)
+                del chunk, events  # else a large message would stay until the next one comes
         except TRANSPORT_ERRORS:
             return "broke off the stream."
         except sse.EndlessEventError:
             return "sent an event that does not end, far past --max-message."
         finally:
-            with self._driver:
-                self._upstream.core.budget.release(self._charged)
+            if self._download:
+                with self._driver:
+                    self._download.holds(0)
             self._parser = sse.Parser(0)  # the connection may wait a while for the collector
         return "ended the stream."
 
@@ -60,16 +74,35 @@ class Reader:
                     if not message.method and ("result" in message.fields or message.error):
                         self._connection.received(message)
 
-    def _feed(self, chunk: bytes) -> bool:
-        parser, budget = self._parser, self._upstream.core.budget
-        events = parser.feed(chunk)
+    async def _find_room(self, events: list[sse.Event | Skimmer]) -> None:
+        """Count what the parser holds, and wait if there is no room for more."""
+        if self._download is None:
+            user = self._connection.user
+            downloads, shared = self._upstream.core.downloads, bool(user and user.shared)
+            self._room = asyncio.Event()
+            self._download = Download(downloads, self._connection.share, self._room.set, shared=shared)
+        if events:
+            with self._driver:
+                self._download.holds(0)
+            self._report(events)
+            events.clear()
+        while True:
+            with self._driver:
+                self._room.clear()
+                verdict = self._download.holds(self._parser.held)
+            if verdict is Verdict.READ_ON:
+                break
+            if verdict is Verdict.WAIT:
+                await self._room.wait()
+            else:
+                self._report(self._parser.skip())
+        if self._parser.between_events:
+            self._download = None
+        elif self._parser.skipping:
+            await asyncio.sleep(0)  # a gzip bomb never has to wait for the socket
+
+    def _report(self, events: list[sse.Event | Skimmer]) -> None:
         with self._driver:
-            if self._charged or not parser.between_events:
-                grown, self._charged = parser.held - self._charged, parser.held
-                if not budget.charge(grown) and parser.held:
-                    events += parser.skip()
-                    budget.release(self._charged)
-                    self._charged = 0
             for event in events:
                 if isinstance(event, Skimmer):
                     self._connection.received_unusable(event.id, event.is_request, self._too_large())
@@ -81,7 +114,6 @@ class Reader:
                 ):
                     self._has_endpoint = True
                     self._named_endpoint(bytes(event.data))
-        return bool(chunk)
 
     def _decode(self, data: bytes | bytearray) -> list[Message]:
         if not (data.isascii() or rawjson.is_utf8(data)):

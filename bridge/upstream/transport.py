@@ -64,7 +64,7 @@ class Transport:
         for _ in range(_MAX_REDIRECTS):
             url = urls.with_query(self._url, credentials.query) if credentials.query else self._url
             try:
-                response = await client.http.request(
+                response = await client.http_for_posts.request(
                     "POST",
                     url,
                     data=network.json_body(body),
@@ -79,7 +79,7 @@ class Transport:
                         limit = self._upstream.settings.max_message if accepted else _MAX_ERROR_BODY
                         reply = await read_up_to(response, limit)
             except TRANSPORT_ERRORS as error:
-                raise client.translate(error) from None
+                raise client.post_broke(error) from None
             if "Set-Cookie" in response.headers:
                 self._keep_cookies(response)
             if accepted:

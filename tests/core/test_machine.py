@@ -12,8 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from bridge.core.call import CallState
 from bridge.core.connection import ConnectionState
+from bridge.core.intake import Upload
 from bridge.errors import Failure
-from tests.core.world import SessionClient, World, refusal, unreachable
+from tests.core.world import SessionClient, World, caller, refusal, unreachable
 from tests.support.client import META, notification, request, retry, tool
 
 CONNECT, REQUEST, INPUT = 4, 30, 20
@@ -275,7 +276,24 @@ class Machine(RuleBasedStateMachine):
         post.finish(self.suffer(*self.world.held.pop(post), *fate))
         self.world.settle()
 
+    @precondition(talking)
+    @rule(number=index)
+    def ping(self, number):
+        peer = pick(self.talking(), number)
+        for _ in range(6):
+            peer.send(id=next(self.numbers), method="ping")
+
     # What the process does.
+
+    @rule(who=callers, size=st.sampled_from([1000, 12_000]))
+    def begin_an_upload_that_stalls(self, who, size):
+        core = self.world.core
+        upload = Upload(core.budget, core.clock, caller(who).share, REQUEST, lambda failure: None)
+        try:
+            upload.grew(size)
+        except Failure:
+            upload.release()
+        self.world.settle()
 
     @rule(seconds=st.sampled_from([0.3, 3, INPUT, REQUEST, 300]))
     def wait(self, seconds):
@@ -335,7 +353,9 @@ class Machine(RuleBasedStateMachine):
         counted = [peer for peer in world.open_peers if peer.connection.user]
         assert len(counted) == world.core.connections.size <= world.settings.max_connections
         assert len(world.mount.registry.sessions) == world.core.sessions.size <= world.settings.max_sessions
-        assert world.core.budget.used >= 0
+        held = world.core.budget.held
+        assert min(held.values(), default=1) > 0
+        assert sum(held.values()) == world.core.budget.used
 
     def teardown(self):
         """Once the clients have gone and enough time has passed, all that was held has been given back."""
@@ -351,7 +371,7 @@ class Machine(RuleBasedStateMachine):
         world.advance(2000)
         self.no_tool_runs_twice()
         core, mount = world.core, world.mount
-        assert (core.budget.used, core.connections.size, core.sessions.size, world.upstream.connected) == (0, 0, 0, 0)
+        assert (core.budget.held, core.connections.size, core.sessions.size, world.upstream.connected) == ({}, 0, 0, 0)
         assert (core.clock.pending, world.open_peers, world.held, mount.parking, mount.busy) == (0, [], {}, {}, False)
         assert not any(client.caller.identity in world.upstream.departures for client in self.clients)
         assert self.shut or not mount.pool.groups

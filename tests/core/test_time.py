@@ -179,3 +179,18 @@ def test_the_timeout_stands_still_while_a_client_logs_in_again_to_answer():
     assert client.answer(response.last, {}) == [None]
     peer.reply(call)
     assert response.last["result"] == {}
+
+
+@pytest.mark.parametrize("order", ["drop, ask", "ask, drop", "drop, ask, listen"])
+def test_a_question_whose_calls_post_has_dropped_takes_the_get_stream(order):
+    world = World()
+    client = world.session()
+    listener = None if "listen" in order else client.listen()
+    response = client.post(tool("slow", token=1))
+    peer, call = world.next()
+    peer.progress(call)
+    if order.startswith("drop"):
+        response.cut()
+    peer.emit(id="q", method="roots/list")
+    response.cut()
+    assert (listener or client.listen()).last["method"] == "roots/list"

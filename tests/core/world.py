@@ -35,8 +35,8 @@ def refusal(status):
     return failure
 
 
-def unreachable():
-    failure = Failure("upstream_unreachable", "is unreachable")
+def unreachable(**status):
+    failure = Failure("upstream_unreachable", "is unreachable", **status)
     failure.unsent = True
     return failure
 
@@ -120,6 +120,7 @@ class Response:
                 stream.resumable = self.ids and stream.state is not StreamState.UNDECIDED
                 event = stream.take()
                 self.messages.append(json.loads(bytes(event.data)))
+                stream.buffer.written([event])
                 if stream.resumable:
                     self.last_id = EventId.decode(stream.buffer.event_id(stream, event).decode())
         if stream.reader is not self or stream.finished:
@@ -137,10 +138,10 @@ class Response:
 
 
 class SessionClient:
-    def __init__(self, world, who, name):
+    def __init__(self, world, who, name, capabilities=None):
         self.world, self.caller, self.name, self.greeting = world, caller(who), name, None
         self.session = world.mount.registry.create(self.caller)
-        self.session.initialize(decode(hello(name=name)), self.caller, self._greeted)
+        self.session.initialize(decode(hello(name=name, capabilities=capabilities)), self.caller, self._greeted)
         world.settle()
 
     def _greeted(self, outcome):

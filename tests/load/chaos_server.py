@@ -50,6 +50,11 @@ async def post(request):
         os.write(runs, message["params"]["arguments"]["nonce"].encode() + b"\n")
         tasks.add(task := asyncio.create_task(work(stream, message)))
         task.add_done_callback(tasks.discard)
+    elif message.get("method") == "flood":
+        for number in range(200):
+            await send(stream, id=f"p{number}", method="ping")
+            await send(stream, method="x/note", params={"text": "x" * 1000})
+        await send(stream, id=message["id"], result={"text": "\ud83d" + "x" * message["params"]["size"]})
     elif "method" not in message:
         if answer := answers.pop(message["id"], None):
             answer.set_result(message.get("result"))

@@ -1,4 +1,4 @@
-"""100 clients of every kind, while the upstream is killed and sockets on both sides are cut."""
+"""100 clients of every kind, while the upstream is killed, sockets are cut and a neighbour misbehaves."""
 
 import asyncio
 import os
@@ -12,11 +12,11 @@ import aiohttp
 import psutil
 
 from bridge.errors import Failure
-from tests.support.client import Client, Modern, notification, reason, retry, tool, until
+from tests.support.client import Client, Modern, hello, notification, reason, request, retry, tool, until
 from tests.support.processes import free_port
 
 CALLS, CLIENTS, SEED = int(os.environ.get("CHAOS_CALLS", 5000)), 100, int(os.environ.get("CHAOS_SEED", 1))
-CALLS_BETWEEN_CUTS, CALLS_BETWEEN_KILLS = 20, 2000
+CALLS_BETWEEN_CUTS, CALLS_BETWEEN_KILLS, CALLS_BETWEEN_NEIGHBOURS = 20, 2000, 1500
 HUNG = 25  # seconds, and far below every timeout of the bridge: no call may need one of those to end
 CUT = (aiohttp.ClientError, ConnectionError)
 
@@ -149,7 +149,7 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
     port, chance, run = free_port(), random.Random(SEED), Run()
     server = spawn(sys.executable, Path(__file__).with_name("chaos_server.py"), port, tmp_path / "runs", port=port)
     behind = await Cutter(port).start()
-    bridge = await embed(url=f"http://127.0.0.1:{behind.port}/sse", idle_timeout=2)
+    bridge = await embed(url=f"http://127.0.0.1:{behind.port}/sse", idle_timeout=2, max_buffered=32 << 20)
     before = await Cutter(bridge.settings.port).start()
 
     def resources():
@@ -167,6 +167,20 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
     async def cut():
         chance.choice([before, before, behind]).cut(chance)
 
+    async def bad_neighbour():
+        """Another caller stalls an upload, sends what is dear to parse, and has its server flood it."""
+        _, upload = await asyncio.open_connection("127.0.0.1", bridge.settings.port)
+        upload.write(b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 3000000\r\n\r\n" + b" " * 2_999_999)
+        neighbour = Client(http, bridge.url, {"X-API-Key": "neighbour"})
+        await (await neighbour.post(b"[" + b"NaN " * 100_000)).all()
+        reply = await neighbour.post(hello(name="x" * 200_000))
+        if reply.status == 200:
+            neighbour.headers["Mcp-Session-Id"] = reply.headers["Mcp-Session-Id"]
+            await asyncio.gather(*(neighbour.ask(request("flood", {"size": 2_000_000})) for _ in range(2)))
+            await neighbour.send("DELETE")
+            run.counts["bad neighbours"] += 1
+        upload.transport.abort()
+
     async def restart():
         server.kill()
         await asyncio.to_thread(server.start)
@@ -178,7 +192,10 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
         clients = sessions + [Modern(http, url, {"X-API-Key": str(number)}) for number in range(CLIENTS // 4)]
         clients += [await Modern(http, url).discover() for _ in range(CLIENTS // 4)]
         await asyncio.gather(
-            every(CALLS_BETWEEN_CUTS, cut), every(CALLS_BETWEEN_KILLS, restart), *map(run.work, range(CLIENTS), clients)
+            every(CALLS_BETWEEN_NEIGHBOURS, bad_neighbour),
+            every(CALLS_BETWEEN_CUTS, cut),
+            every(CALLS_BETWEEN_KILLS, restart),
+            *map(run.work, range(CLIENTS), clients),
         )
         for client in sessions:
             await persist(client.send, "DELETE")
@@ -194,7 +211,7 @@ async def test_chaos(spawn, embed, tmp_path, capsys):
         print(f"\n{run.finished} calls: {dict(run.counts)}")
     assert [run.counts[name] for name in ("hung", "misrouted", "run twice", "lost")] == [0, 0, 0, 0]
     assert run.counts["results"] > CALLS * 0.8
-    assert min(run.counts[name] for name in ("resumed", "upstream_lost", "kills")) > 0
+    assert min(run.counts[name] for name in ("resumed", "upstream_lost", "kills", "bad neighbours")) > 0
     with suppress(TimeoutError):
         await until(lambda: resources() == at_first)
     assert resources() == at_first

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from tests.support.client import hello, reason, request, tool, until
+from tests.support.client import Client, hello, reason, request, tool, until
+from tests.support.processes import COMMAND, free_port
 
 
 async def test_a_request_past_the_limit_is_refused_before_its_body_is_read(embed):
@@ -105,3 +106,53 @@ async def test_an_upload_never_costs_another_client_its_result_and_a_dropped_one
     await until(lambda: bridge.upstream.tally.calls)
     assert reason(await bridge.client().ask(b"z" * 800_000)) == "buffer_full"
     assert "result" in await (await client.listen(reply.last_id)).next()
+
+
+@pytest.mark.parametrize("reply", ["json", "sse"])
+async def test_results_that_exceed_the_budget_together_all_arrive(old, embed, reply):
+    bridge = await embed(max_buffered=8_000_000, max_message=3_000_000, reply=reply)
+    pending = [(await bridge.session()).start(tool("large")) for _ in range(12)]
+    calls, peak = [await old.next() for _ in pending], 0
+
+    async def send(peer, call):
+        nonlocal peak
+        event = old.frame(json.dumps({"id": call["id"], "result": {"text": "x" * 2_000_000}}).encode())
+        for start in range(0, len(event), 50_000):
+            await peer.write(event[start : start + 50_000])
+            await asyncio.sleep(0)
+            peak = max(peak, bridge.core.budget.used)
+
+    async def receive(posted):
+        return len((await (await posted).all())[-1]["result"]["text"])
+
+    sizes = await asyncio.gather(*map(receive, pending), *(send(*each) for each in calls))
+    assert (sizes[:12], 4_000_000 < peak <= 8_000_000) == ([2_000_000] * 12, True)
+
+
+async def test_a_streamed_result_counts_once_while_a_slow_client_reads_it(old, embed):
+    bridge = await embed(reply="sse")
+    reply = await (await bridge.session()).post(tool("large"))
+    peer, call = await old.next()
+    await peer.reply(call, {"text": "x" * 30_000_000})
+    await reply.response.content.readexactly(1000)
+    assert 30_000_000 < bridge.core.budget.used < 31_000_000
+
+
+async def test_an_upload_that_stands_still_gets_408(embed, monkeypatch):
+    monkeypatch.setattr("bridge.core.intake.UPLOAD_STALL_SECONDS", 0.05)
+    bridge = await embed()
+    reader, writer = await asyncio.open_connection("127.0.0.1", bridge.settings.port)
+    writer.write(b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000\r\n\r\n" + b" " * 8999)
+    assert b" 408 " in await reader.readline()
+    assert bridge.core.budget.used == 0
+    writer.close()
+
+
+async def test_running_out_of_files_is_not_blamed_on_the_upstream(old, spawn, http):
+    port = free_port()
+    process = spawn("sh", "-c", f'ulimit -n 60; exec "$0" {old.url} --port {port}', COMMAND, port=port)
+    hoarder = Client(http, process.base + "/mcp")
+    for _ in range(80):
+        assert (await hoarder.post(hello())).status == 200
+    assert await (await Client(http, hoarder.url, {"X-API-Key": "other"}).initialize()).result("count") == {"count": 1}
+    assert "unreachable" not in process.output

@@ -139,3 +139,22 @@ async def test_a_server_that_survived_one_cancel_is_spared_once_it_dies_of_other
             await handled.wait()
         await client.ask(request("ping"))
     assert len(cancels) == 3
+
+
+async def test_after_a_post_has_met_a_closing_socket_idle_sockets_are_not_reused(old, client):
+    last_used = {}
+
+    async def close_if_idle(request, peer, message):
+        now = asyncio.get_running_loop().time()
+        if now - last_used.get(request.protocol, now) > 0.2:
+            request.transport.abort()
+            return web.Response()
+        last_used[request.protocol] = now
+        return None
+
+    last_used.update(dict.fromkeys([post.protocol for post in old.posts], 0))
+    old.on_post = close_if_idle
+    assert reason(await client.ask(tool("count"))) == "upstream_lost"
+    for _ in range(2):
+        await asyncio.sleep(0.25)
+        await client.result("count")

@@ -111,3 +111,10 @@ async def test_single_keeps_subscriptions_apart_and_outlasts_its_sessions(old, e
     assert {(await listener.next())["method"] for listener in listeners} == {"notifications/tools/list_changed"}
     assert (await one.ask(request("tasks/list")))["error"]["code"] == -32601
     assert len(old.peers) == 2
+
+
+async def test_a_queued_call_gets_keepalives(old, embed):
+    client = (await embed(max_channels_per_caller=1, keepalive=0.05)).modern()
+    client.start(tool("slow"))
+    await old.next()
+    assert await (await client.post(tool("count"))).event() == {"": b"keep-alive"}

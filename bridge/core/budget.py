@@ -1,0 +1,122 @@
+"""The limit on held bytes, --max-buffered. Every byte is counted to a caller."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Protocol
+
+from bridge.errors import Failure
+
+# A handshake as small as real ones are is bounded by --max-sessions and --max-connections.
+_UNCOUNTED_FOOTPRINT = 4096
+
+
+class Loss(Enum):
+    """What can be given up to make room, the least harmful first."""
+
+    COPIES = auto()  # messages kept for resumption, and notifications that a client has not taken
+    UPLOADS = auto()  # requests that have not come whole, and so have not run
+    IDLE = auto()  # idle conversations that remember a large handshake
+    RESULTS = auto()  # those that no client is reading
+
+
+class Holder(Protocol):
+    size: int
+
+    def shed(self, loss: Loss, excess: int) -> None:
+        """Let go of up to `excess` bytes of that kind, if it has any."""
+
+
+class Budget:
+    """The last sixteenth is kept for callers who hold little, so that one caller cannot starve the rest."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.reserved = limit // 16
+        self.used = 0
+        self.held: dict[int, int] = {}  # by share
+        self.on_release: Callable[[], None] | None = None  # set while something waits for room
+        self._holders: dict[int, dict[Holder, None]] = {}  # by share
+
+    def charge(self, share: int, size: int) -> None:
+        """Count bytes, whether or not they fit."""
+        self.used += size
+        if held := self.held.get(share, 0) + size:
+            self.held[share] = held
+        else:
+            self.held.pop(share, None)
+        if size < 0 and self.on_release:
+            self.on_release()
+
+    def release(self, share: int, size: int) -> None:
+        self.charge(share, -size)
+
+    def add_holder(self, share: int, holder: Holder) -> None:
+        self._holders.setdefault(share, {})[holder] = None
+
+    def remove_holder(self, share: int, holder: Holder) -> None:
+        holders = self._holders.get(share)
+        if holders and holders.pop(holder, True) is None and not holders:
+            del self._holders[share]
+
+    def holds_little(self, share: int) -> bool:
+        return self.held.get(share, 0) <= self.reserved // 4
+
+    def ceiling(self, share: int) -> int:
+        return self.limit if self.holds_little(share) else self.limit - self.reserved
+
+    def shed(self, loss: Loss, ceiling: int, *, holding_over: int = 0) -> bool:
+        """Callers give way, whoever holds most first, until `ceiling` is kept. Says whether it is."""
+        if self.used <= ceiling:
+            return True
+        # Some more than must go, where that is cheap, so that the next message does not start this over.
+        target = ceiling - (self.reserved if loss is Loss.COPIES else 0)
+        shares = [share for share in self._holders if self.held.get(share, 0) > holding_over]
+        for share in sorted(shares, key=self.held.__getitem__, reverse=True):
+            for holder in sorted(self._holders.get(share, ()), key=lambda holder: -holder.size):
+                holder.shed(loss, self.used - target)
+                if self.used <= target:
+                    return True
+        return self.used <= ceiling
+
+    def make_room(self, share: int, *, for_result: bool) -> bool:
+        """Whether a caller may keep what it has just been charged. Only callers who hold more lose anything dear."""
+        ceiling, held = self.ceiling(share), self.held.get(share, 0)
+        return (
+            self.shed(Loss.COPIES, ceiling)
+            or self.shed(Loss.UPLOADS, ceiling, holding_over=held - for_result)
+            or self.shed(Loss.IDLE, ceiling, holding_over=held - 1)
+            or (for_result and self.shed(Loss.RESULTS, ceiling, holding_over=held))
+        )
+
+    def enforce(self) -> bool:
+        """For bytes that cannot be refused or kept waiting. Says whether the limit is kept."""
+        return self.shed(Loss.COPIES, self.limit) or self.shed(Loss.RESULTS, self.limit)
+
+    def full(self) -> Failure:
+        return Failure(
+            "buffer_full", f"the bridge holds {self.limit} bytes already (--max-buffered). Try again shortly."
+        )
+
+
+class Footprint:
+    """What a conversation remembers while it lives. Its owner sets `give_up`, which closes it if it is idle."""
+
+    __slots__ = ("_budget", "_share", "give_up", "size")
+
+    def __init__(self, budget: Budget, share: int, size: int) -> None:
+        self.size = 0
+        self.give_up: Callable[[], object] | None = None
+        self._budget = budget
+        self._share = share
+        self.count(size)
+
+    def count(self, size: int) -> None:
+        size = size if size > _UNCOUNTED_FOOTPRINT else 0
+        if size != self.size:
+            (self._budget.add_holder if size else self._budget.remove_holder)(self._share, self)
+            grown, self.size = size - self.size, size
+            self._budget.charge(self._share, grown)
+
+    def shed(self, loss: Loss, excess: int) -> None:
+        if loss is Loss.IDLE and self.give_up:
+            self.give_up()

@@ -1,0 +1,143 @@
+"""An upstream that is down, and what the bridge concludes about it."""
+
+import pytest
+
+from bridge.core.caller import Credentials
+from bridge.errors import Failure
+from tests.core.world import World, refusal, unreachable
+from tests.support.client import notification, reason, tool
+
+
+def kill(world):
+    world.on_get = lambda peer: unreachable()
+    for peer in world.open_peers:
+        peer.cut()
+
+
+def test_what_one_caller_is_told_ends_its_handshake_and_says_nothing_of_others():
+    world = World(connect_timeout=2)
+    world.session("other")
+    world.on_get = lambda peer: (
+        unreachable(status=429) if "limited" in str(peer.connection.credentials.headers) else None
+    )
+    limited, other = world.session("limited"), world.session("other")
+    assert (limited.greeting.data, other.count(), len(world.peers)) == ({"status": 429}, 1, 3)
+
+
+def test_a_closed_port_for_posts_ends_the_handshake_in_time():
+    world = World(connect_timeout=2)
+    world.session()
+    world.on_post = lambda *_: unreachable()
+    client = world.session()
+    world.advance(2)
+    assert (client.greeting.reason, len(world.peers) < 25) == ("upstream_unreachable", True)
+
+
+def test_listeners_leave_the_probing_to_one_and_come_back_at_a_pace():
+    world = World()
+    clients = [world.session() for _ in range(500)]
+    listeners = [client.listen() for client in clients]
+    kill(world)
+    world.advance(30)
+    assert len(world.peers) - 500 < 32 + 25
+    world.on_get = lambda peer: world.HOLD
+    before, most = len(world.peers), 0
+    while world.upstream.connected < 500:
+        world.advance(0.5)
+        opening = [peer for peer in world.peers[before:] if not peer.methods]
+        most = max(most, len(opening))
+        for peer in opening:
+            peer.accept()
+        world.settle()
+    assert (most, len(world.peers) - before) == (32, 500)
+    assert all(listener.messages for listener in listeners)
+
+
+def test_a_request_wakes_the_prober_at_once_and_a_flood_of_them_at_a_limited_rate():
+    world = World()
+    client = world.session()
+    client.listen()
+    kill(world)
+    world.advance(60)
+    before = len(world.peers)
+    for _ in range(100):
+        responses = [world.modern(f"{number}").post(tool("count")) for number in range(10)]
+        world.advance(0.01)
+    world.advance(0.1)
+    assert ({reason(response.last) for response in responses}, len(world.peers) - before <= 12) == (
+        {"upstream_unreachable"},
+        True,
+    )
+    del world.on_get
+    response = client.post(tool("count"))
+    world.advance(0.1)
+    assert response.last["result"] == {"count": 1}
+
+
+def test_a_request_that_waits_behind_a_silent_server_keeps_its_own_deadline():
+    world = World(connect_timeout=5)
+    world.on_get = lambda peer: world.HOLD
+    world.session()
+    world.advance(5)
+    clients = [world.session() for _ in range(200)]
+    world.advance(5)
+    assert sum(isinstance(client.greeting, Failure) for client in clients) >= 150
+    world.advance(5)
+    assert {client.greeting.reason for client in clients} == {"upstream_timeout"}
+
+
+def test_under_single_sharing_a_failed_opening_is_tried_again():
+    world = World(sharing="single")
+    world.on_get = lambda peer: refusal(400)
+    assert world.session().greeting.reason == "upstream_refused"
+    assert not world.mount.busy
+    del world.on_get
+    assert world.session().count() == 1
+
+
+def cancel_is_forwarded(world, client, fatal):
+    client.post(tool("slow"))
+    world.advance(1)
+    peer = world.peer
+    before = peer.methods.count("notifications/cancelled")
+    client.tell(notification("notifications/cancelled", requestId=1))
+    forwarded = peer.methods.count("notifications/cancelled") > before
+    if forwarded and fatal:
+        peer.cut()
+    return forwarded
+
+
+def test_the_verdict_on_cancels_expires_and_lasts_longer_when_it_is_confirmed():
+    world = World()
+    client, forwarded = world.session(), []
+    for pause in (290, 20, 590, 20, 0):
+        forwarded.append(cancel_is_forwarded(world, client, fatal=True))
+        world.advance(pause)
+    assert forwarded == [True, False, True, False, True]
+
+
+def test_a_restart_just_after_a_cancel_is_not_taken_for_a_trait():
+    world = World()
+    client = world.session()
+    client.listen()
+    world.on_get = lambda peer: unreachable()
+    assert cancel_is_forwarded(world, client, fatal=True)
+    world.advance(2)
+    del world.on_get
+    assert cancel_is_forwarded(world, client, fatal=False)
+
+
+@pytest.mark.parametrize("event", ["ping", "reconnect"])
+def test_one_callers_trace_is_on_no_later_message(event):
+    world, seen = World(sharing="all"), []
+    traced, other = world.modern(), world.modern()
+    traced.caller = type(traced.caller)(Credentials(other.caller.credentials.headers, "", (("traceparent", "x"),)))
+    other.post({"jsonrpc": "2.0", "id": 1, "method": "subscriptions/listen", "params": {"notifications": {}}})
+    traced.count()
+    world.on_post = lambda *_: world.HOLD
+    world.on_get = lambda peer: seen.append(peer.connection.credentials)
+    world.peer.send(id=1, method="ping") if event == "ping" else world.peer.cut()
+    world.advance(1)
+    seen += [post.credentials for post in world.held]
+    assert seen
+    assert [credentials.trace for credentials in seen] == [()] * len(seen)
