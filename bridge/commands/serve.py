@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -24,11 +25,23 @@ _SPARE_FILES = 1024  # for clients and POSTs
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    if sys.platform == "win32":
-        return asyncio.run(work)
-    import uvloop
+    try:
+        if sys.platform == "win32":
+            return asyncio.run(work)
+        import uvloop
 
-    return uvloop.run(work)
+        _fill_standard_descriptors()
+        return uvloop.run(work)
+    finally:
+        logs.stdout.flush()
+        logs.stderr.flush()
+
+
+def _fill_standard_descriptors() -> None:
+    """The number of one that is closed would go to a socket, and libuv aborts when it has to close such a one."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None) -> None:
@@ -85,7 +98,7 @@ def _announce(bridge: Bridge, base: str, epilogue: Callable[[str], str] | None) 
     entries = {mount.upstream.name or "bridge": _entry(url, mount.settings) for mount, url in served.items()}
     lines = [f"Listening on {url}\n    upstream {mount.upstream.shown}" for mount, url in served.items()]
     lines += ["Client entry:", "    " + json.dumps({"mcpServers": entries})]
-    print("\n".join(lines + ([epilogue(base)] if epilogue else [])), flush=True)
+    logs.stdout.print("\n".join(lines + ([epilogue(base)] if epilogue else [])))
 
 
 def _entry(url: str, settings: Settings) -> dict[str, object]:

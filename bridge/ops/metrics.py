@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from bridge import logs
 from bridge.core.caller import Caller
 from bridge.core.session import TRANSPORTS
 from bridge.core.tally import BUCKETS
@@ -48,6 +49,7 @@ class _Collector:
             reconnects.add_metric([name], tally.reconnects)
         yield from (calls, latency, refusals, sessions, connections, reconnects, drops)
         yield Gauge("mcpbridge_buffered_bytes", "Bytes held, of --max-buffered.", self._bridge.core.budget.used)
+        yield Count("mcpbridge_log_lines_dropped", "Lines that standard error did not take.", logs.stderr.dropped)
 
 
 async def metrics(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
