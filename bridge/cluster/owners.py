@@ -56,6 +56,7 @@ class Owners:
         with self._passing_on():
             # New work at a draining owner waits for the session's calls to end, then follows it to the next.
             # Not while the client owes an answer, though, which it may need this request for.
+            # The wait ends by --drain-timeout, when the drain lets go of every session.
             while (session := sessions.get(session_id)) and session.movable and not session.conversation.questions.open:
                 await asyncio.sleep(_PAUSE / 2)
             owner = None if session or self._relayed else store.known_owner(key_of(session_id))
@@ -75,7 +76,7 @@ class Owners:
         """New work for a replica that is draining: a balancer may not know that yet."""
 
         async def attempt() -> web.StreamResponse | None:
-            return await self._forward(self._substitute())
+            return await self._forward(await self._substitute())
 
         with self._passing_on():
             return await _persist(attempt)
@@ -103,7 +104,7 @@ class Owners:
         if owner is None:
             check_owner(exchange, session_id, record.binding, record.transport != OLD_TRANSPORT)
             if self._core.draining:
-                owner = self._substitute()
+                owner = await self._substitute()
             elif adopted := await store.adopt(key, record):
                 with exchange.driver:
                     return self._registry.restore(session_id, exchange.caller, adopted)
@@ -121,7 +122,9 @@ class Owners:
             return response
         if not opens:
             raise failure
-        return await self._forward(self._substitute()) if self._core.draining else await self._open(session_id, opens)
+        if self._core.draining:
+            return await self._forward(await self._substitute())
+        return await self._open(session_id, opens)
 
     async def _open(self, session_id: str, initialize_params: bytes) -> Session | None:
         """None if another replica was first."""
@@ -143,10 +146,10 @@ class Owners:
         finally:
             self._store.passing_on -= ends
 
-    def _substitute(self) -> Peer:
+    async def _substitute(self) -> Peer:
         if self._relayed:
             raise relay.not_here()
-        peer = self._store.any_peer()
+        peer = await self._store.substitute()
         if peer is None:
             raise shutting_down()
         return peer

@@ -32,6 +32,9 @@ from bridge.upstream import network
 LEASE = 4.0
 BEAT = 1.0
 TIMEOUT = 1.0  # for the store, and for a replica that is asked whether it lives
+_COMMAND_SECONDS = 3.0  # for one command, with its wait for a connection and its retry; shorter than a lease
+_SILENCE_SECONDS = 10.0  # for a replica that holds its lease, and so may only be busy
+_LAST_WRITES_SECONDS = 5.0  # at exit. A session that is not released by then is adopted all the same
 _BATCH = 200
 _MAX_KNOWN_OWNERS = 100_000
 _STORE_ERRORS = (RedisError, OSError)
@@ -69,7 +72,8 @@ class RedisStore(Store):
         self._beating = asyncio.Lock()
         self._generation = b""
         self._behind = False  # the store lacks sessions of this replica
-        self._down = False
+        self._down = self._closed = False
+        self._watched: set[str] = set()  # replicas that are being asked whether they can be reached
         self._sure_until = self._settled_at = 0.0
 
     @property
@@ -93,8 +97,9 @@ class RedisStore(Store):
             await self._beat()
 
     async def close(self) -> None:
+        self._closed = True
         if self._writer:
-            await asyncio.wait([self._writer])
+            await asyncio.wait([self._writer], timeout=_LAST_WRITES_SECONDS)
         await self._tasks.close()
         with suppress(Failure):
             await self._run("leave")
@@ -104,14 +109,16 @@ class RedisStore(Store):
     # Leases.
 
     async def _keep_lease(self) -> None:
-        while True:
+        while not self._closed:  # on Python 3.11 the Redis client can swallow a cancellation
             await asyncio.sleep(BEAT)
             async with self._beating:
                 await self._beat()
-            for peer in {
-                peer.id: peer for peer in self.relays.values() if self._down or peer.id not in self._live
-            }.values():
-                self._tasks.spawn(self._end_relays_if_gone(peer))
+            for peer in {peer.id: peer for peer in self.relays.values()}.values():
+                if self._down or peer.id not in self._live:
+                    self._tasks.spawn(self._end_relays_if_gone(peer))
+                elif peer.id not in self._watched:
+                    self._watched.add(peer.id)
+                    self._tasks.spawn(self._end_relays_if_silent(peer))
 
     async def _beat(self) -> None:
         started = time.monotonic()  # not its end: the process may be paused in between
@@ -146,6 +153,12 @@ class RedisStore(Store):
     def any_peer(self) -> Peer | None:
         return random.choice([peer for peer in self._live.values() if not peer.draining] or [None])
 
+    async def substitute(self) -> Peer | None:
+        if self.any_peer() is None:
+            async with self._beating:  # the drain's first beat may tell of a replica that has only just started
+                pass
+        return self.any_peer()
+
     async def _answers(self, peer: Peer) -> bool:
         try:
             async with asyncio.timeout(TIMEOUT), self.http.get(peer.address + "/health") as response:
@@ -156,9 +169,18 @@ class RedisStore(Store):
 
     async def _end_relays_if_gone(self, peer: Peer) -> None:
         if not await self._answers(peer):
-            for relay, target in self.relays.items():
-                if target.id == peer.id and not relay.expired():
-                    relay.reschedule(0)
+            self.end_relays(peer)
+
+    async def _end_relays_if_silent(self, peer: Peer) -> None:
+        """A replica ends each of its calls in time, but it may reach the store and yet be cut off from this one."""
+        try:
+            with suppress(aiohttp.ClientError):  # one that drains closes its port while it still answers
+                async with asyncio.timeout(_SILENCE_SECONDS), self.http.get(peer.address + "/health") as response:
+                    await response.content.read(1000)
+        except TimeoutError:
+            self.end_relays(peer)
+        finally:
+            self._watched.remove(peer.id)
 
     # Records.
 
@@ -238,7 +260,8 @@ class RedisStore(Store):
 
     async def _run(self, action: str, *arguments: Any) -> Any:
         try:
-            answer = await self._script(args=[action, self.id, *arguments])
+            async with asyncio.timeout(_COMMAND_SECONDS):
+                answer = await self._script(args=[action, self.id, *arguments])
         except _STORE_ERRORS as error:
             self._failed(error)
             raise Failure("store_unavailable", "the store (--store) does not answer. Try again shortly.") from None

@@ -19,6 +19,7 @@ from bridge.upstream.client import TRANSPORT_ERRORS
 from bridge.wire import message as jsonrpc
 from bridge.wire import sse
 from bridge.wire.large import SLICE, Large
+from bridge.wire.skim import Skimmer
 
 HEADER = "Mcp-Bridge-Relay"
 
@@ -35,6 +36,23 @@ _PASSED_BACK = (
 )
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=1)
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+
+
+class _Answers:
+    """Notes which requests a relayed event stream has answered. It keeps no event, whatever its size."""
+
+    def __init__(self) -> None:
+        self._parser = sse.Parser(0)
+        self._ids: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> None:
+        with suppress(sse.EndlessEventError):
+            events = self._parser.feed(chunk)
+            self._ids += [each.id for each in events if isinstance(each, Skimmer) and each.is_request is False]
+
+    def complete(self) -> set[bytes]:
+        """An id is found before its event ends, so the last one does not count if the stream broke inside one."""
+        return set(self._ids[:-1] if self._parser.skipping else self._ids)
 
 
 def not_here() -> Failure:
@@ -71,6 +89,7 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
     url = URL(peer.address + request.rel_url.raw_path_qs, encoded=True)
     data = network.json_body(Large(body) if len(body) > SLICE else bytes(body)) if body else None
     relays, response = store.relays, web.StreamResponse()
+    answers = _Answers() if len(exchange.requests) > 1 else None
     try:
         async with asyncio.timeout(None) as scope:  # the store ends it if the peer is gone
             relays[scope] = peer
@@ -79,7 +98,7 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
                     request.method, url, headers=headers, data=data, allow_redirects=False, timeout=_TIMEOUT
                 )
                 async with sending as answer:
-                    return None if answer.status == 421 else await _copy(exchange, answer, response)
+                    return None if answer.status == 421 else await _copy(exchange, answer, response, answers)
             finally:
                 del relays[scope]
     except TRANSPORT_ERRORS as error:
@@ -89,7 +108,9 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
     if not response.prepared:
         raise failure
     if response.content_type == "text/event-stream":
-        errors = b"".join(sse.framed(jsonrpc.error(message.id, failure)) for message in exchange.requests)
+        answered = answers.complete() if answers else set()
+        owed = [message.id for message in exchange.requests if message.id not in answered]
+        errors = b"".join(sse.framed(jsonrpc.error(request_id, failure)) for request_id in owed)
         with suppress(ConnectionError):
             # The stream may have stopped inside an event. Under another name, clients skip that one.
             await response.write(b"\nevent: cut\n\n" + errors if errors else b"")
@@ -98,7 +119,9 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
     return response
 
 
-async def _copy(exchange: Exchange, answer: aiohttp.ClientResponse, stream: web.StreamResponse) -> web.StreamResponse:
+async def _copy(
+    exchange: Exchange, answer: aiohttp.ClientResponse, stream: web.StreamResponse, answers: _Answers | None
+) -> web.StreamResponse:
     headers = CIMultiDict((name, content) for name in _PASSED_BACK for content in answer.headers.getall(name, ()))
     if answer.content_length is not None and answer.content_length <= SLICE:
         return web.Response(status=answer.status, headers=headers, body=await answer.read())
@@ -108,4 +131,6 @@ async def _copy(exchange: Exchange, answer: aiohttp.ClientResponse, stream: web.
     await exchange.begin(stream)
     async for chunk in answer.content.iter_any():
         await exchange.write(stream, chunk)
+        if answers and answer.content_type == "text/event-stream":
+            answers.feed(chunk)
     return stream

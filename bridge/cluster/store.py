@@ -78,6 +78,16 @@ class Store:
     def any_peer(self) -> Peer | None:
         return None
 
+    async def substitute(self) -> Peer | None:
+        """A replica to take the work of this one, which drains."""
+        return None
+
+    def end_relays(self, peer: Peer | None = None) -> None:
+        """Those to one replica, or all."""
+        for relay, target in self.relays.items():
+            if (peer is None or target.id == peer.id) and not relay.expired():
+                relay.reschedule(0)
+
     async def begin_drain(self) -> None:
         pass
 

@@ -54,30 +54,36 @@ class Bridge:
         """Take no new work, let calls finish, and fail the rest by name. aiohttp would wait minutes for streams."""
         self.core.draining = True
         loop = asyncio.get_running_loop()
-        linger_until = loop.time() + (_LINGER_SECONDS if self.store.any_peer() else 0)
+        began = loop.time()
 
         def busy() -> bool:
             with self.driver:
                 for mount in self.mounts.values() if self.store.shared else ():
                     mount.registry.release_idle()
-            return any(mount.busy for mount in self.mounts.values()) or loop.time() < linger_until
+            lingering = loop.time() < began + _LINGER_SECONDS and self.store.any_peer() is not None
+            return lingering or any(mount.busy for mount in self.mounts.values())
 
         try:
             await self.store.begin_drain()
-            await _wait_while(busy, self.settings.drain_timeout)
+            await _wait_while(busy, began + self.settings.drain_timeout - loop.time())
         finally:
             with self.driver:
                 for mount in self.mounts.values():
                     mount.close()
 
-    async def finish_relays(self) -> None:
-        """Once the port is closed, so that no more can come."""
+    async def finish_relays(self, sockets_in_use: Callable[[], bool] = lambda: False) -> None:
+        """Once the port is closed. Requests still come on open sockets, and an exit at that moment loses them."""
+
+        def busy() -> bool:
+            if self.store.passing_on:
+                return True
+            self.store.end_relays()  # only streams without end are left
+            return self.store.any_peer() is not None and sockets_in_use()
+
         try:
-            await _wait_while(lambda: self.store.passing_on > 0, self.settings.drain_timeout)
+            await _wait_while(busy, self.settings.drain_timeout)
         finally:
-            for relay in self.store.relays:
-                if not relay.expired():
-                    relay.reschedule(0)
+            self.store.end_relays()
 
     def _let_go(self, session: Session) -> None:
         with self.driver:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import socket
 import subprocess
 import time
 from collections import Counter
@@ -88,6 +89,45 @@ async def test_after_a_kill_calls_end_with_errors_and_the_session_answers_again(
     print(f"answered again after {time.monotonic() - killed:.1f} s")
     assert sorted(result["count"] for result in counts) == [1, 2, 3, 4]
     assert reason(await (await via(third, client).listen(streaming.last_id)).next()) == "result_gone"
+
+
+async def test_a_relayed_batch_that_breaks_gets_errors_only_for_what_is_unanswered(old, replicas, http):
+    owner, other = replicas(2, old.url)
+    client = via(other, await Client(http, owner.url).initialize(revision="2025-03-26"))
+    batch = [tool("echo", id=1), tool("echo", {"a": "x" * 500_000}, id="large"), tool("slow", id=3, token=1)]
+    pending = client.start(batch)
+    peer, call = await old.next()
+    await peer.progress(call)
+    reply = await pending
+    assert {(await reply.next()).get("id") for _ in range(3)} == {1, "large", None}
+    owner.kill()
+    assert [(error["id"], reason(error)) for error in await reply.all()] == [(3, "owner_lost")]
+
+
+async def test_a_relay_ends_if_the_owner_keeps_its_lease_and_never_answers(old, replicas, http):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        (owner,) = replicas(1, old.url, "--advertise", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        (other,) = replicas(1, old.url)
+        client = await Client(http, owner.url).initialize()
+        assert reason(await via(other, client).ask(tool("count"))) == "owner_lost"
+
+
+async def test_a_replica_stops_while_the_store_hangs(old, replicas, store, http):
+    owner, _ = replicas(2, old.url)
+    await Client(http, owner.url).initialize()
+    store.signal(signal.SIGSTOP)
+    assert await asyncio.to_thread(owner.stop) == 0
+
+
+async def test_work_held_at_a_draining_owner_goes_on_when_the_drain_times_out(old, replicas, http):
+    owner, other = replicas(2, old.url, "--drain-timeout", 2)
+    client = via(other, await Client(http, owner.url).initialize())
+    stuck = client.start(tool("stuck"))
+    await old.next()
+    owner.signal(signal.SIGTERM)
+    await until(lambda: "draining" in owner.output)
+    assert await client.result("count") == {"count": 1}
+    assert reason(await (await stuck).next()) == "shutting_down"
 
 
 async def test_a_paused_owner_that_wakes_after_an_adoption_lets_go(old, replicas, store, http):
