@@ -1,4 +1,4 @@
-"""The listening port."""
+"""The listening port, and the clients' sockets between their requests."""
 
 import asyncio
 import errno
@@ -8,9 +8,12 @@ import socket
 import ssl
 import struct
 import sys
+import time
+from collections import OrderedDict
 from contextlib import suppress
+from typing import cast
 
-from aiohttp import web
+from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from yarl import URL
 
 from bridge.errors import UsageError
@@ -19,24 +22,79 @@ from bridge.settings import Settings
 _SO_ATTACH_FILTER = 26
 _HANDSHAKES = 0.05  # for those that are under way to complete
 _LAST_REQUESTS = 0.3  # for connections that were accepted a moment ago to send theirs
+_HEADER_SECONDS = 20.0  # for a request's header, and before it for the TLS handshake
+_SWEEP_SECONDS = 1.0
+# A socket may be reused for this long after its last response. Replicas keep an idle one for 2 s.
+_REUSE_SECONDS = 3.0
+
+
+class _Socket(asyncio.Protocol):
+    """Stands between a client's socket and aiohttp, which waits as long for a header's end as for the next request."""
+
+    __slots__ = ("_handler", "_listener", "answered_at", "body", "serving", "transport")
+
+    def __init__(self, listener: "Listener", handler: web.RequestHandler) -> None:
+        self._listener = listener
+        self._handler = handler
+        self.body: StreamReader = EMPTY_PAYLOAD  # of the latest request
+        self.serving = False
+        self.answered_at = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._handler.connection_made(transport)
+        self._listener.sockets[self._handler] = self
+        self._listener.owing_header[self] = time.monotonic()
+        self._listener.close_silent()
+
+    def data_received(self, data: bytes) -> None:
+        if self.body.is_eof():  # so these bytes are a header's
+            self._listener.owing_header.setdefault(self, time.monotonic())
+        self._handler.data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._listener.sockets.pop(self._handler, None)
+        self._listener.owing_header.pop(self, None)
+        self._handler.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._handler.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._handler.resume_writing()
 
 
 class Listener:
-    def __init__(self, runner: web.AppRunner, settings: Settings) -> None:
+    """The command's port. It closes sockets that owe a header for too long, and leaves idle ones open."""
+
+    def __init__(self, runner: web.AppRunner, settings: Settings, file_limit: int) -> None:
         assert runner.server is not None
-        self._protocol = runner.server
+        self.sockets: dict[web.RequestHandler, _Socket] = {}
+        self.owing_header: OrderedDict[_Socket, float] = OrderedDict()  # since when; the oldest first
+        self._max_owing = file_limit // 2
+        self._new_handler = runner.server
+        self._serve, runner.server.request_handler = runner.server.request_handler, self._watch_request
         self._settings = settings
         self._tls = _tls(settings)
+        self._closed = False
 
     async def open(self) -> str:
         """Returns the bridge's URL."""
         host, port, loop = self._settings.host, self._settings.port, asyncio.get_running_loop()
         try:
-            self._server = await loop.create_server(self._protocol, host, port, backlog=4096, ssl=self._tls)
+            self._server = await loop.create_server(
+                lambda: _Socket(self, self._new_handler()),
+                host,
+                port,
+                backlog=4096,
+                ssl=self._tls,
+                ssl_handshake_timeout=_HEADER_SECONDS if self._tls else None,
+            )
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
             flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
             raise UsageError(f"cannot listen on {host}:{port}: {cause}. Choose another with {flag}.") from None
+        self._sweep()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         port = self._server.sockets[0].getsockname()[1]
         return str(URL.build(scheme="https" if self._tls else "http", host=host, port=port))
@@ -52,7 +110,44 @@ class Listener:
                 while select.select(sockets, [], [], 0)[0]:
                     await asyncio.sleep(0)
         self._server.close()
+        self._closed = True
         await asyncio.sleep(_LAST_REQUESTS)
+
+    def in_use(self) -> bool:
+        """Some socket is serving a request, or did so lately and may be about to carry another."""
+        lately = time.monotonic() - _REUSE_SECONDS
+        return any(each.serving or each.answered_at > lately for each in self.sockets.values())
+
+    def close_silent(self) -> None:
+        """Close the sockets whose header is overdue, and the oldest of those that would use up the open files."""
+        now = time.monotonic()
+        while self.owing_header:
+            oldest, since = next(iter(self.owing_header.items()))
+            if now - since < _HEADER_SECONDS and len(self.owing_header) <= self._max_owing:
+                break
+            del self.owing_header[oldest]
+            if not oldest.serving:  # else a pipelined request waits its turn
+                oldest.transport.abort()
+
+    def _sweep(self) -> None:
+        self.close_silent()
+        if not self._closed:
+            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    async def _watch_request(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Goes around the application's handler, at a fraction of a middleware's cost."""
+        client = self.sockets.get(request.protocol)
+        if client is None:  # it has just gone
+            return await self._serve(request)
+        self.owing_header.pop(client, None)
+        client.body, client.serving = request.content, True
+        try:
+            response = await self._serve(request)
+        finally:
+            client.serving, client.answered_at = False, time.monotonic()
+        if self._closed and not response.prepared:  # or a probe that keeps its socket would keep it in use
+            response.force_close()
+        return response
 
 
 def _ignore_new_connections(listener: socket.socket) -> None:

@@ -50,13 +50,13 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
         log.warning("this environment variable is not a setting", name=name, nearest=nearest)
     app = create_app(settings)
     bridge = app[BRIDGE]
-    _raise_file_limit(settings.max_connections)
+    file_limit = _raise_file_limit(settings.max_connections)
     _warn_if_open(bridge)
     signals = _catch_signals()
     runner = web.AppRunner(app, shutdown_timeout=1)
     await runner.setup()
     try:
-        listener = Listener(runner, settings)
+        listener = Listener(runner, settings, file_limit)
         _announce(bridge, await listener.open(), epilogue)
         await signals.get()
         log.info("draining", timeout=settings.drain_timeout)
@@ -74,7 +74,7 @@ async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None
 async def _shut_down(bridge: Bridge, listener: Listener) -> None:
     await bridge.drain()  # with the port open, because answers to the server's requests must still get in
     await listener.close()
-    await bridge.finish_relays()
+    await bridge.finish_relays(listener.in_use)
 
 
 def _warn_if_open(bridge: Bridge) -> None:
@@ -113,9 +113,10 @@ def _catch_signals() -> asyncio.Queue[None]:
     return caught
 
 
-def _raise_file_limit(max_connections: int) -> None:
+def _raise_file_limit(max_connections: int) -> int:
+    """Returns the limit that then holds."""
     if sys.platform == "win32":
-        return
+        return sys.maxsize
     import resource
 
     needed = max_connections + _SPARE_FILES
@@ -128,3 +129,4 @@ def _raise_file_limit(max_connections: int) -> None:
                 soft = wanted
     if 0 <= soft < needed:
         log.warning("the open-file limit cannot cover --max-connections: raise `ulimit -n`", limit=soft, needed=needed)
+    return soft if soft >= 0 else sys.maxsize
