@@ -10,7 +10,7 @@ OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/b
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run quick test test-node lint fuzz chaos machine image bench
+.PHONY: run quick test test-node lint fuzz chaos machine restarts image bench
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -42,6 +42,9 @@ chaos: .venv/test-ready ## The long form of the chaos test, with CALLS calls
 
 machine: .venv/test-ready ## The long form of the state-machine test, with a new seed
 	MACHINE_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest tests/core/test_machine.py --timeout 3000 -q
+
+restarts: .venv/test-ready ## The long form of the rolling restarts; needs redis-server and nginx
+	RESTARTS=20 $(BIN)/pytest tests/replicas/test_restarts.py --timeout 3000 -q -s
 
 image: ## Builds the image with buildah, and makes a call through it
 	tests/deploy/image.sh

@@ -48,6 +48,7 @@ class Exchange:
         cors.add_headers(self.request, response)
         if self.driver.core.draining:
             response.force_close()
+            response.headers["Connection"] = "close"  # aiohttp-sse says keep-alive by itself
         return response.prepare(self.request)
 
     async def write(self, response: web.StreamResponse, data: bytes) -> None:

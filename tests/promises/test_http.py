@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,11 @@ async def test_routes_and_their_methods(release, current, old, http, top_level):
         return found
 
     promised = {route: answer for route, answer in (await answers(release)).items() if answer["status"] != 405}
-    assert_kept(promised, await answers(current))
+    # A corrected result: a GET without a session got 400, which some clients report as an error. It gets 405 now.
+    assert_kept(
+        {route: answer for route, answer in promised.items() if not re.fullmatch("GET .*/mcp/?", route)},
+        await answers(current),
+    )
 
 
 async def test_the_fields_of_listings_and_the_metrics(release, current, old, store, http):
