@@ -21,18 +21,18 @@ class Large:
 
     def __iter__(self) -> Iterator[bytes]:
         """Slices that end between characters."""
-        pending = b""
+        pending = bytearray()
         for part in self._parts:
             while len(part) > SLICE:
                 end = next((end for end in range(SLICE, SLICE - 4, -1) if part[end] & 0xC0 != 0x80), SLICE)
-                yield pending + part[:end]
-                pending, part = b"", part[end:]
+                yield b"".join((pending, part[:end]))
+                pending, part = bytearray(), part[end:]
             pending += part
             if len(pending) >= SLICE:
-                yield pending
-                pending = b""
+                yield bytes(pending)
+                pending.clear()
         if pending:
-            yield pending
+            yield bytes(pending)
 
 
 Encoded = bytes | Large

@@ -1,6 +1,7 @@
 """JSON-RPC envelopes. The bridge rewrites ids; everything else keeps its bytes."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import Raw
 
@@ -8,6 +9,9 @@ from bridge.errors import Failure
 from bridge.wire import rawjson
 from bridge.wire.large import SLICE, Encoded, Large
 from bridge.wire.rawjson import Buffer, Members, encode
+
+# Of an id, a method or a progress token, as it is written. They are copied, compared and logged.
+MAX_NAME_BYTES = 1024
 
 _ID_STARTS = b'"-0123456789'
 _NONE: Members = {}
@@ -81,8 +85,30 @@ def is_batch(body: bytes | bytearray) -> bool:
 def decode(body: bytes | bytearray) -> list[Message]:
     """The messages in one body or event. Raises one of rawjson.MALFORMED."""
     if body[:1] != b"{" and is_batch(body):
-        return [Message(rawjson.members(item)) for item in rawjson.items(body)]
-    return [Message(rawjson.members(body), len(body) > SLICE)]
+        items = rawjson.items(body)
+        return [_batched(item, rawjson.MAX_MEMBERS // len(items)) for item in items]
+    if len(body) <= MAX_NAME_BYTES:
+        return [Message(rawjson.members(body))]
+    return [_checked(rawjson.members(body), len(body))]
+
+
+def _checked(fields: Members, size: int) -> Message:
+    for key in ("id", "method"):
+        if key in fields and len(fields[key]) > MAX_NAME_BYTES:
+            raise rawjson.LimitError(f'"{key}" is longer than {MAX_NAME_BYTES} bytes')
+    return Message(fields, size > SLICE)
+
+
+def _batched(item: Raw, share: int) -> Message:
+    """The messages of a batch share the limit on members, or a batch would cost a thousand times what one may."""
+    fields = rawjson.members(item, share)
+    if share < rawjson.MAX_MEMBERS:
+        for key in ("params", "result", "error"):
+            if rawjson.is_object(fields.get(key)):
+                meta = rawjson.members(fields[key], share).get("_meta")
+                if meta and rawjson.is_object(meta):
+                    rawjson.members(meta, share)
+    return _checked(fields, len(item))
 
 
 def decode_from_client(body: bytes | bytearray) -> list[Message]:
@@ -90,6 +116,8 @@ def decode_from_client(body: bytes | bytearray) -> list[Message]:
         raise Failure("parse_error", "the body is not UTF-8")
     try:
         messages = decode(body)
+    except rawjson.LimitError as error:
+        raise _past_limit(str(error)) from None
     except rawjson.WRONG_SHAPE as error:
         raise Failure("invalid_request", f"the body is not a JSON-RPC message or batch: {error}") from None
     except rawjson.MALFORMED as error:
@@ -104,7 +132,14 @@ def decode_from_client(body: bytes | bytearray) -> list[Message]:
     return messages
 
 
+def _past_limit(limit: str, request_id: bytes | None = None) -> Failure:
+    failure = Failure("request_too_large", f"the message is past a fixed limit: {limit}")
+    failure.request_id = request_id
+    return failure
+
+
 def _problem(message: Message) -> str | None:
+    """Why it is no JSON-RPC message. Raises Failure if it is one, but past a limit."""
     fields = message.fields
     if fields.get("jsonrpc") != _VERSION:
         return '"jsonrpc" must be "2.0"'
@@ -120,16 +155,22 @@ def _problem(message: Message) -> str | None:
     except rawjson.WRONG_SHAPE:
         # JSON-RPC allows an array, and some clients write null.
         return None if memoryview(fields["params"])[0] in b"{[n" else '"params" must be an object'
+    except rawjson.LimitError as error:
+        raise _past_limit(f'in "params", {error}', message.id) from None
     except rawjson.MALFORMED:
-        return '"params" or its "_meta" has a key twice, or one that is not Unicode'
+        return '"params" or its "_meta" has a key that is not Unicode'
+    if "progressToken" in message.meta and len(message.meta["progressToken"]) > MAX_NAME_BYTES:
+        raise _past_limit(f'"progressToken" is longer than {MAX_NAME_BYTES} bytes', message.id)
     return None
 
 
 def our_id(raw: Buffer | None) -> int:
     """An id or token that the bridge gave out, also when it comes back as "7" or 7.0; else 0."""
     text = bytes(raw or b"")
-    if text.isdigit() and len(text) <= 10:
+    if len(text) <= 10 and text.isdigit():
         return int(text)
+    if len(text) > MAX_NAME_BYTES:
+        return 0
     try:
         number = float(text.strip(b'"'))
     except ValueError:
@@ -138,7 +179,15 @@ def our_id(raw: Buffer | None) -> int:
 
 
 def same_id(one: Buffer, other: Buffer) -> bool:
-    return bool(rawjson.value(one) == rawjson.value(other))
+    """However each is spelled. No message has an id past MAX_NAME_BYTES, so such a one matches nothing."""
+    if len(one) > MAX_NAME_BYTES or len(other) > MAX_NAME_BYTES:
+        return False
+    return _id_value(bytes(one)) == _id_value(bytes(other))
+
+
+@lru_cache(maxsize=2048)  # each cancel of a batch is compared with each call in flight
+def _id_value(raw: bytes) -> object:
+    return rawjson.value(raw) if raw[:1] in _ID_STARTS else raw
 
 
 def notification(method: str, params: object = None, **more: object) -> bytes:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -12,37 +13,81 @@ from msgspec import Raw
 Buffer = bytes | bytearray | Raw
 Members = dict[str, Raw]
 
+
+class LimitError(Exception):
+    """The JSON may be sound, but reading it would hold up everyone else. The text names the limit."""
+
+
 # What decoding raises: deep nesting is a RecursionError, and a bad key a UnicodeDecodeError.
-MALFORMED = (ValueError, msgspec.DecodeError, RecursionError)
+MALFORMED = (ValueError, msgspec.DecodeError, RecursionError, LimitError)
 WRONG_SHAPE = msgspec.ValidationError
+
+# These hold only for what the bridge takes apart. A value that it passes on whole may contain anything.
 MAX_ITEMS = 1000
+MAX_MEMBERS = 20_000
+MAX_KEY_CHARACTERS = 1_000_000  # of one object's keys together
+MAX_VALUE_BYTES = 1 << 20  # decoded, a value can take 25 times its size
+MAX_REPAIR_BYTES = 8 << 20  # how much a text may grow when its invalid bytes are replaced, by up to two bytes each
+
+_SLICE = 1 << 18
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _decode_text = msgspec.json.Decoder(str).decode
 _decode_members = msgspec.json.Decoder(Members).decode
 
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-_NOT_FINITE = re.compile(rb"NaN|-?Infinity")
-_KEY = re.compile(rb'[\s{,]*("(?:[^"\\]|\\.)*+")\s*:\s*')
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+# Every surrogate's escape starts with \ud. Outside a string, a "c" is as wrong as a "d".
+_D_TO_C = bytes.maketrans(b"dD", b"cC")
 
 
-def members(data: Buffer) -> Members:
-    """The members of an object. Raises one of MALFORMED for anything else."""
+def members(data: Buffer, limit: int = MAX_MEMBERS) -> Members:
+    """The members of an object that has at most `limit`. Raises one of MALFORMED for anything else."""
     try:
-        return _decode_members(data)
+        if len(data) <= 5 * limit:  # no member is shorter than `"":0,`
+            return _decode_members(data)
+        return {key.name: raw for key, raw in _counted_members(data, limit).items()}
     except WRONG_SHAPE:
         raise
     except msgspec.DecodeError:
         masked = _masked(data)
-    found, position = {}, 0
-    for name, raw in _decode_members(masked).items():
-        key = _KEY.match(masked, position)
-        if not key or _decode(key[1]) != name or not masked.startswith(raw, key.end()):
-            raise ValueError("an object has the same key twice")
-        position = key.end() + len(raw)
-        found[_decode(memoryview(data)[key.start(1) : key.end(1)])] = Raw(memoryview(data)[key.end() : position])
+        if masked == data:
+            raise
+    found, position, source = {}, 0, memoryview(data)
+    for raw in _counted_members(masked, limit).values():
+        key = _STRING.match(masked, masked.index(b'"', position))
+        assert key is not None
+        start = masked.index(memoryview(raw)[0], key.end())
+        position = start + len(raw)
+        found[_decode(source[key.start() : key.end()])] = Raw(source[start:position])
     return found
+
+
+class _Key:
+    """It equals no other, so a key that comes twice keeps both of its places."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def _counted_members(data: Buffer, limit: int) -> dict[_Key, Raw]:
+    """Stops at the first key that is past a limit."""
+    count = characters = 0
+    max_characters = MAX_KEY_CHARACTERS * limit // MAX_MEMBERS
+
+    def counted(_: type, name: str) -> _Key:
+        nonlocal count, characters
+        count, characters = count + 1, characters + len(name)
+        if count > limit:
+            raise LimitError(f"an object has more than {limit} members")
+        if characters > max_characters:
+            raise LimitError(f"an object's keys have more than {max_characters} characters")
+        return _Key(name)
+
+    return msgspec.json.decode(data, type=_CountedMembers, dec_hook=counted)
+
+
+_CountedMembers = dict[_Key, Raw]
 
 
 def members_or_none(raw: Raw | None) -> Members:
@@ -58,7 +103,7 @@ def items(data: Buffer) -> list[Raw]:
     masked = _masked(data)
     found, position = [], masked.find(b"[") + 1
     for raw in filter(None, msgspec.structs.astuple(_items_decoder().decode(masked))):
-        start = masked.index(raw, position)
+        start = masked.index(memoryview(raw)[0], position)
         position = start + len(raw)
         found.append(Raw(memoryview(data)[start:position]))
     if len(found) > MAX_ITEMS:
@@ -73,16 +118,35 @@ def _items_decoder() -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Items", fields, array_like=True))
 
 
-def _masked(data: Buffer) -> bytes:
-    """A copy of the same length without lone surrogates and NaN, which real peers send and msgspec refuses."""
-    masked = _SURROGATE.sub(rb"\\u00", bytes(data))
-    return _NOT_FINITE.sub(lambda match: b"[".ljust(len(match[0]) - 1) + b"]", masked)
+def _masked(data: Buffer) -> bytearray:
+    """A copy in which each value has the same place, for finding those places.
+
+    It has no lone surrogates and no NaN, which real peers send and msgspec refuses.
+    """
+    masked = bytearray(data)
+    for start in range(0, len(masked), _SLICE):
+        place = slice(start, start + _SLICE + len(b"Infinity"))  # a word may lie across the edge
+        piece = masked[place]
+        if b"\\" in piece:
+            piece = piece.translate(_D_TO_C)
+        # Looking for one byte is many times faster than looking for a word.
+        if b"N" in piece:
+            piece = piece.replace(b"NaN", b"[ ]")
+        if b"I" in piece and b"Infinity" in piece:
+            piece = piece.replace(b"-Infinity", b"[       ]").replace(b"Infinity", b"[      ]")
+        masked[place] = piece
+    return masked
 
 
 def value(raw: Buffer | None) -> Any:
-    """A value that the bridge itself needs to read; None if it is absent or unreadable."""
+    """A value that the bridge itself needs to read; None if it is absent or unreadable.
+
+    Past MAX_VALUE_BYTES it stays a Raw, which equals only the same bytes.
+    """
     if not raw:
         return None
+    if len(raw) > MAX_VALUE_BYTES:
+        return Raw(memoryview(raw))
     try:
         return _decode(raw)
     except MALFORMED:
@@ -93,12 +157,22 @@ def value(raw: Buffer | None) -> Any:
 
 
 def text(raw: Buffer | None) -> str:
-    """A string, or "" for anything else. A lone surrogate becomes "?", so that it can be written anywhere."""
-    try:
-        return _decode_text(raw) if raw else ""
-    except MALFORMED:
-        found = value(raw) if raw and memoryview(raw)[0] == ord('"') else None
-        return (found or "").encode(errors="replace").decode()
+    """A string, or "" for anything else. A lone surrogate becomes "?", so that it can be written anywhere.
+
+    Past MAX_VALUE_BYTES it is cut, and keeps its escapes.
+    """
+    if not raw:
+        return ""
+    if len(raw) <= MAX_VALUE_BYTES:
+        try:
+            return _decode_text(raw)
+        except MALFORMED:
+            pass
+    if memoryview(raw)[0] != ord('"'):
+        return ""
+    if len(raw) > MAX_VALUE_BYTES:
+        return str(memoryview(raw)[1:MAX_VALUE_BYTES], errors="replace")
+    return (value(raw) or "").encode(errors="replace").decode()
 
 
 def is_object(raw: Raw | None) -> bool:
@@ -108,12 +182,26 @@ def is_object(raw: Raw | None) -> bool:
 def is_utf8(data: bytes | bytearray) -> bool:
     if data.isascii():
         return True
-    decoder = codecs.getincrementaldecoder("utf-8")()
     try:
-        # In slices, because one emoji makes the decoded text four times the size.
-        for start in range(0, len(data), 1 << 18):
-            decoder.decode(data[start : start + (1 << 18)])
-        decoder.decode(b"", final=True)
+        for _ in _decoded(data, "strict"):
+            pass
     except UnicodeDecodeError:
         return False
     return True
+
+
+def repaired(data: bytes | bytearray) -> bytearray:
+    """What any client's SSE parser would make of invalid UTF-8. Raises LimitError."""
+    result = bytearray()
+    for index, piece in enumerate(_decoded(data, "replace"), 1):
+        result += piece.encode()
+        if len(result) - min(index * _SLICE, len(data)) > MAX_REPAIR_BYTES:
+            raise LimitError(f"replacing what is not UTF-8 would add more than {MAX_REPAIR_BYTES} bytes")
+    return result
+
+
+def _decoded(data: bytes | bytearray, errors: str) -> Iterator[str]:
+    """In slices, because one emoji makes the decoded text four times the size."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors)
+    for start in range(0, len(data), _SLICE):
+        yield decoder.decode(data[start : start + _SLICE], final=start + _SLICE >= len(data))

@@ -1,22 +1,28 @@
 """Finds out whose a message is when it is too large to keep, or too broken to decode."""
 
 import re
+from itertools import accumulate
 
 _MEMBER = re.compile(rb'"(id|method|result|error)"\s{0,64}:(?:\s{0,64}("[^"]{0,128}"|[-+.\deE]{1,64}))?')
+# Quotes and escapes are what takes time. After this many, all but the last TAIL_BYTES is passed over:
+# peers write the id before the one large member, or after it.
+_MAX_MARKS = 50_000
+TAIL_BYTES = _STEP = 1 << 16
 _LOOKAHEAD = 512  # longer than any match of _MEMBER
-_STEP = 1 << 18
 _HIDDEN = ((b"\\\\", b"\0\0"), (b'\\"', b"\0\1"))
 
 
 class Skimmer:
-    """Reads JSON in pieces, in constant memory, and notes the top-level id and kind."""
+    """Takes JSON in pieces, and notes the top-level id and kind. Its memory does not grow."""
 
     def __init__(self) -> None:
         self.id = b""
         self.is_request: bool | None = None
         self._depth = 0
         self._in_string = False
-        self._rest = b""
+        self._marks = 0
+        self._rest = bytearray()  # what has not been read yet
+        self._has_gap = False  # something before `_rest` was passed over
 
     @property
     def done(self) -> bool:
@@ -26,15 +32,38 @@ class Skimmer:
         for start in range(0, len(data), _STEP):
             if self.done:
                 return
-            self._scan(self._rest + data[start : start + _STEP], keep=_LOOKAHEAD)
+            piece = data[start : start + _STEP]
+            self._rest += piece
+            if self._marks < _MAX_MARKS:
+                self._marks += sum(piece.count(mark) for mark in b'"\\' if mark in piece)
+                self._scan(bytes(self._rest), keep=_LOOKAHEAD)
+            elif len(self._rest) > 2 * TAIL_BYTES:
+                self._has_gap = True
+                del self._rest[:-TAIL_BYTES]
 
     def finish(self) -> None:
-        self._scan(self._rest, keep=0)
+        if self.done:
+            return
+        text = _hide_escapes(bytes(self._rest))
+        if not self._has_gap or self._find_place(text):
+            self._scan(text, keep=0)
+
+    def _find_place(self, tail: bytes) -> bool:
+        """A whole message ends at depth 0, outside a string. Counting back from there says where `tail` begins.
+
+        False if it was cut short: an id in the tail may then be some record's, and name another call by chance.
+        """
+        parts = tail.split(b'"')
+        self._in_string = len(parts) % 2 == 0
+        braces = re.findall(rb"[{}]", b"".join(parts[self._in_string :: 2]))
+        depths = list(accumulate(1 if brace == b"}" else -1 for brace in reversed(braces)))
+        if not depths or 0 in depths or not tail.rstrip(b"] \t\r\n").endswith(b"}"):
+            return False
+        self._depth = depths[-1]
+        return True
 
     def _scan(self, text: bytes, keep: int) -> None:
-        # With escapes hidden, every quote that is left starts or ends a string.
-        for escape, stand_in in _HIDDEN:
-            text = text.replace(escape, stand_in)
+        text = _hide_escapes(text)
         end = max(len(text) - keep, 0)
         position = 0
         for match in _MEMBER.finditer(text):
@@ -45,7 +74,7 @@ class Skimmer:
             if self._depth == 1 and not self._in_string:
                 self._note(match[1], match[2] or b"")
         self._advance(text[position:end])
-        self._rest = text[end:]
+        self._rest = bytearray(text[end:])
 
     def _note(self, key: bytes, value: bytes) -> None:
         if key != b"id":
@@ -60,3 +89,11 @@ class Skimmer:
         outside = b"".join(parts[self._in_string :: 2])
         self._depth += outside.count(b"{") - outside.count(b"}")
         self._in_string ^= len(parts) % 2 == 0
+
+
+def _hide_escapes(text: bytes) -> bytes:
+    """Every quote that is left starts or ends a string."""
+    if b"\\" in text:
+        for escape, stand_in in _HIDDEN:
+            text = text.replace(escape, stand_in)
+    return text

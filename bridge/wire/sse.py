@@ -4,10 +4,14 @@ import re
 
 import msgspec
 
+from bridge.wire.large import SLICE
+from bridge.wire.rawjson import LimitError
 from bridge.wire.skim import Skimmer
 
 # How far past the limit an event is skimmed for its end before the stream counts as broken.
 MAX_SKIPPED = 256 << 20
+# Of a stream that is parsed in one go, with no pause for other work.
+MAX_BODY_LINES = 20_000
 KEEPALIVE = b": keep-alive\n\n"
 
 _BOM = b"\xef\xbb\xbf"
@@ -135,6 +139,16 @@ class Parser:
             self._skimmer.finish()
             found.append(self._skimmer)
         self._name, self._data, self._skimmer, self._size = b"", None, None, 0
+
+
+def data_in(body: bytes) -> list[bytes | bytearray]:
+    """The data of each event of a whole stream, whose last event may lack its end. Raises LimitError."""
+    if max(body.count(b"\n"), body.count(b"\r")) > MAX_BODY_LINES:
+        raise LimitError(f"a body of events has more than {MAX_BODY_LINES} lines")
+    parser = Parser(len(body))
+    pieces = (body[start : start + SLICE] for start in range(0, len(body), SLICE))
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.feed(b"\n\n")
+    return [event.data for event in events if isinstance(event, Event)]
 
 
 def one_line(json: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Arbitrary bytes into everything that parses them. As a script it runs under atheris: `make fuzz`."""
 
+import json
 import sys
 from contextlib import suppress
 
@@ -17,6 +18,17 @@ def exercise(data):
     skimmer.feed(data)
     skimmer.finish()
     message.our_id(skimmer.id)
+    sse.data_in(data)
+    assert rawjson.repaired(data) == data.decode(errors="replace").encode()
+    try:
+        found = rawjson.members(data, limit=8)  # so low that a short input takes the path of a long one
+    except rawjson.MALFORMED:
+        pass
+    else:
+        assert found == rawjson.members(data)
+        if rawjson.is_utf8(data) and len(data) < 500:  # a longer one may nest too deep for `json`
+            expected = json.loads(data.decode())
+            assert repr({key: json.loads(bytes(raw).decode()) for key, raw in found.items()}) == repr(expected)
     EventId.decode(data.decode("latin-1"))
 
     messages = []
@@ -26,6 +38,7 @@ def exercise(data):
         messages += message.decode_from_client(data)
     for decoded in messages:
         message.our_id(decoded.id)
+        message.same_id(decoded.id, data)
         again = message.decode(sse.one_line(decoded.encode_params(_meta=decoded.meta)))
         assert again[0].method == decoded.method
 
