@@ -40,11 +40,12 @@ class Socket(asyncio.Protocol):
         if self.waiter and not self.waiter.done():
             self.waiter.set_exception(WrongReplyError("the connection was closed"))
 
-    def send(self, verb, path, headers, body=b""):
+    def send(self, verb, path, headers, body=b"", until=b"\n\n"):
+        """A POST waits for its whole response, and any other request for the bytes `until`."""
         head = b"%b %b HTTP/1.1\r\nHost: 127.0.0.1:%d\r\nAccept: application/json, text/event-stream\r\n"
         head += b"Content-Type: application/json\r\nContent-Length: %d\r\n%b\r\n"
         self.transport.writelines([head % (verb, path, self.port, len(body), headers), body])
-        return self.expect(None if verb == b"POST" else b"\n\n")
+        return self.expect(None if verb == b"POST" else until)
 
     def expect(self, ending):
         """The next response, or with `ending` the next piece of a stream."""
@@ -68,9 +69,10 @@ class Socket(asyncio.Protocol):
 
 
 class Client:
-    """`kind` is "session", "streamed" (a session, with one progress event) or "modern"."""
+    """`kind` is "session", "streamed" (that, with one progress event) or "modern". A session may have an API `key`."""
 
-    def __init__(self, port, kind="session", size=0, pad=0):
+    def __init__(self, port, kind="session", size=0, pad=0, key=b""):
+        self.credentials = key and b"X-API-Key: %b\r\n" % key
         self.port, self.kind, self.size, self.pad = port, kind, size, pad
         self.arguments = b',"size":%d' % size + (b',"pad":"%b"' % (b"y" * pad) if pad else b"")
         self.arguments += b',"progress":true' if kind == "streamed" else b""
@@ -81,10 +83,11 @@ class Client:
         if self.kind == "modern":
             self.headers = MODERN_HEADERS % next(nonces)
             return self
-        session = SESSION.search(await self.socket.send(b"POST", b"/mcp", b"", HELLO))
+        session = SESSION.search(await self.socket.send(b"POST", b"/mcp", self.credentials, HELLO))
         if not session:
             raise WrongReplyError("no session")
         self.headers = b"MCP-Protocol-Version: 2025-06-18\r\nMcp-Session-Id: %b\r\n" % bytes(session[1])
+        self.headers += self.credentials
         await self.socket.send(b"POST", b"/mcp", self.headers, INITIALIZED)
         return self
 

@@ -11,8 +11,10 @@ import pytest
 import redis
 import uvloop
 
+from tests.bench.bad_neighbour import bad_neighbour
 from tests.bench.chart import chart
 from tests.bench.load import Client, DirectClient, Socket, WrongReplyError, drive
+from tests.bench.outage import outage
 from tests.bench.subjects import OTHERS, Lab
 from tests.conformance.suite import passed_scenarios
 from tests.support.processes import ROOT
@@ -233,6 +235,7 @@ async def conformance(lab):
 
 
 PARTS = [latency, relay, dormant, large, conformance, small, against_release, growth, idle, crowd, start, soak]
+PARTS += [bad_neighbour, outage]
 
 
 async def main():

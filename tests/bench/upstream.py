@@ -4,6 +4,7 @@ import asyncio
 import re
 import sys
 from functools import cache
+from pathlib import Path
 from uuid import uuid4
 
 import msgspec
@@ -12,6 +13,7 @@ import uvloop
 LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 ACCEPTED = b"HTTP/1.1 202 Accepted\r\nContent-Type: text/plain\r\nContent-Length: 8\r\n\r\nAccepted"
+COUNT = b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n%10d"
 NOT_FOUND = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n"
 TOOLS = {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]}
 streams = {}
@@ -23,17 +25,38 @@ def filler(size):
 
 
 def emit(stream, *parts, name=b"message"):
-    parts = [b"event: %b\ndata: " % name, *parts, b"\n\n"]
+    write(stream, [b"event: %b\ndata: " % name, *parts, b"\n\n"])
+
+
+def write(stream, parts):
     stream.writelines([b"%x\r\n" % sum(map(len, parts)), *parts, b"\r\n"])
 
 
+def play(stream, request_id, files):
+    """Writes the files of the working folder as they are, with the request's id between each two."""
+    parts = [part for name in files for part in (b"%d" % request_id, Path(name).read_bytes())]
+    if parts:
+        write(stream, parts[1:])
+
+
+def read(body):
+    """Of a very large request only the id is read, since this process also serves the client that is timed."""
+    if len(body) < 1 << 20 or b'"echo"' in body[:100]:
+        return msgspec.json.decode(body)
+    found = re.search(rb'"id":(\d+)', body[:100])
+    return {"id": int(found[1]), "method": "ping"} if found else {}
+
+
 def answer(stream, message):
-    """`echo` returns its nonce and the length of its `pad`, then `size` bytes."""
+    """`echo` returns its nonce and the length of its `pad`, then `size` bytes. For `play`, see there."""
     method, params = message.get("method"), message.get("params") or {}
     if not method or "id" not in message:
         return
     head = b'{"jsonrpc":"2.0","id":%b,"result":' % msgspec.json.encode(message["id"])
     if method == "tools/call":
+        if params["name"] == "play":
+            play(stream, message["id"], params["arguments"]["files"])
+            return
         arguments, token = params["arguments"], params.get("_meta", {}).get("progressToken")
         if token is not None and arguments.get("progress"):
             progress = {"method": "notifications/progress", "params": {"progressToken": token, "progress": 1}}
@@ -71,7 +94,9 @@ class Server(asyncio.Protocol):
                 emit(self.transport, self.key, name=b"endpoint")
             elif path in streams:
                 self.transport.write(ACCEPTED)
-                answer(streams[path], msgspec.json.decode(body))
+                answer(streams[path], read(body))
+            elif path == b"/count":
+                self.transport.write(COUNT % len(streams))
             else:
                 self.transport.write(NOT_FOUND)
 
