@@ -14,6 +14,7 @@ MB, MIB = 10**6, 1 << 20
 DEFAULT_MAX_BUFFERED = 1024 * MIB
 PLAY = b'{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"play","arguments":{"files":%b}%b}}'
 KEY = b"neighbour"
+MODERN = ", modern"  # ends the name of a deed that is done without a session
 DEADLINE = 60  # for one deed
 
 
@@ -128,10 +129,11 @@ async def fetch_many(neighbour):
 
 
 async def hold_connections(neighbour):
-    for _ in range(100):
-        with suppress(WrongReplyError):  # the last may be kept for others
+    """It keeps asking for more, so that it also takes each connection that the quiet client leaves."""
+    for _ in range(300):
+        with suppress(WrongReplyError):
             await neighbour.start((await neighbour.client()).headers, PLAY % (1, b"[]", b""))
-    await asyncio.sleep(3)
+        await asyncio.sleep(0.01)
     return {}
 
 
@@ -161,7 +163,7 @@ def deeds(folder):
     for name, result in odd_messages.RESULTS.items():
         files = recorded(folder, result())
         yield name, partial(fetch, files, "session"), {}
-        yield name + ", modern", partial(fetch, files, "modern"), {}
+        yield name + MODERN, partial(fetch, files, "modern"), {}
     for name, body in odd_messages.BODIES.items():
         yield name, partial(send, body()), {}
     yield "cancel with a 20 MB id", partial(cancel_among_calls, odd_messages.cancel_with_long_id()), {}
@@ -193,11 +195,15 @@ async def observe(lab, server, deed, limits):
 
 
 async def bad_neighbour(lab):
-    """Waits are in seconds, and a ratio to the wait during a plain result: the median of three."""
-    server, plain = lab.server(), partial(fetch, recorded(lab.folder, odd_messages.plain_result()), "session")
-    samples = [await observe(lab, server, plain, {}) for _ in range(3)]
-    base = sorted(samples, key=lambda figures: figures["longest wait"])[1]
-    found = {"plain 60 MB result": base}
+    """Waits are in seconds, and a ratio to the wait while the same kind of client gets a plain result."""
+    server, plain, found = lab.server(), "plain 60 MB result", {}
+    files = recorded(lab.folder, odd_messages.plain_result())
+    for name, kind in ((plain, "session"), (plain + MODERN, "modern")):
+        samples = [await observe(lab, server, partial(fetch, files, kind), {}) for _ in range(3)]
+        found[name] = sorted(samples, key=lambda figures: figures["longest wait"])[1]
     for name, deed, limits in deeds(lab.folder):
         found[name] = await observe(lab, server, deed, limits)
-    return {name: {"ratio": each["longest wait"] / base["longest wait"], **each} for name, each in found.items()}
+    for name, figures in found.items():
+        base = found[plain + MODERN if name.endswith(MODERN) else plain]
+        figures["ratio"] = figures["longest wait"] / base["longest wait"]
+    return found
