@@ -94,7 +94,7 @@ async def _examine(bridge: Bridge, mount: Mount, report: Report) -> None:
         for kind in filter(greeting.declares, revisions.LIST_CHANGES):
             try:
                 listed = await list_all(bridge.driver, lane.conversation, NO_CREDENTIALS, kind)
-                report["counts"][kind] = len(rawjson.value(listed) or ())
+                report["counts"][kind] = len(json.loads(bytes(listed)))
             except Failure as failure:
                 if failure.reason != "upstream_refused":
                     raise

@@ -173,6 +173,8 @@ class SessionlessRequest:
         else:
             try:
                 self._send_result(rawjson.members(outcome.fields["result"]), "complete", outcome.large)
+            except rawjson.LimitError as limit:
+                self._deliver(self.call.upstream.failure("reply_too_large", f"sent a result in which {limit}."))
             except rawjson.MALFORMED:
                 self._deliver(
                     self.call.upstream.failure("reply_malformed", "sent a result that is not a sound object.")

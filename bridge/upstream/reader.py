@@ -67,9 +67,12 @@ class Reader:
             raise self._too_large()
         if b"{" not in body:
             return
-        events = [] if body.startswith((b"{", b"[")) else sse.Parser(len(body)).feed(body + b"\n\n")
+        try:
+            events = [] if body.startswith((b"{", b"[")) else sse.data_in(body)
+        except rawjson.LimitError as error:
+            raise self._past_limit(error) from None
         with self._driver:
-            for data in [event.data for event in events if isinstance(event, sse.Event)] or [body]:
+            for data in events or [body]:
                 for message in self._decode(data):
                     if not message.method and ("result" in message.fields or message.error):
                         self._connection.received(message)
@@ -116,18 +119,22 @@ class Reader:
                     self._named_endpoint(bytes(event.data))
 
     def _decode(self, data: bytes | bytearray) -> list[Message]:
-        if not (data.isascii() or rawjson.is_utf8(data)):
-            data = data.decode(errors="replace").encode()  # what any client's SSE parser would make of it
         if payloads.enabled:
             payloads.log("from upstream", data)
         try:
-            return jsonrpc.decode(data)
+            return jsonrpc.decode(data if data.isascii() or rawjson.is_utf8(data) else rawjson.repaired(data))
+        except rawjson.LimitError as error:
+            failure = self._past_limit(error)
         except rawjson.MALFORMED:
-            skimmer = Skimmer()
-            skimmer.feed(data)
-            skimmer.finish()
-            self._connection.received_unusable(skimmer.id, skimmer.is_request, self._upstream.malformed())
-            return []
+            failure = self._upstream.malformed()
+        skimmer = Skimmer()
+        skimmer.feed(data)
+        skimmer.finish()
+        self._connection.received_unusable(skimmer.id, skimmer.is_request, failure)
+        return []
+
+    def _past_limit(self, error: rawjson.LimitError) -> Failure:
+        return self._upstream.failure("reply_too_large", f"sent a message past a fixed limit: {error}.")
 
     def _too_large(self) -> Failure:
         settings = self._upstream.settings

@@ -15,6 +15,8 @@ _ENDPOINT_KEYS = ("url", "uri", "endpoint")
 
 def read_endpoint(data: bytes) -> tuple[str, str]:
     """The URL reference in an `endpoint` event and a name for its form. Raises ValueError."""
+    if len(data) > rawjson.MAX_VALUE_BYTES:
+        raise ValueError("no URL")
     text, wrapping = data.decode().strip(), ""
     if text[:1] in ("{", '"'):
         found = rawjson.value(data)
