@@ -28,6 +28,7 @@ class Driver:
         self._clock, self._orders = core.clock, core.orders
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
+        self._large_messages = asyncio.Lock()
         self._clock.unix_offset = time.time() - time.monotonic()
 
     @cached_property
@@ -60,6 +61,11 @@ class Driver:
         if self._alarm:
             self._alarm.cancel()
         self._alarm, self._alarm_at = None, math.inf
+
+    async def take_turn(self) -> None:
+        """Between the pieces of a large message. However many are moving, small calls then wait for only one piece."""
+        async with self._large_messages:
+            await asyncio.sleep(0)
 
     async def wait(self, start: Callable[[Callable[[T | Failure], object]], Callable[[], object] | None]) -> T:
         """Start something in the core, and wait for its outcome. A Failure is raised.

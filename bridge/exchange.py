@@ -11,6 +11,7 @@ from bridge.core.intake import Upload
 from bridge.core.mount import Mount
 from bridge.core.session import Session
 from bridge.driver import Driver
+from bridge.wire.large import SLICE
 from bridge.wire.message import Message
 
 # For a client that takes no bytes at all.
@@ -57,6 +58,8 @@ class Exchange:
             await response.write(data)
         finally:
             timer.cancel()
+        if len(data) > SLICE // 2:
+            await self.driver.take_turn()
 
     def abort(self) -> None:
         if self.request.transport:

@@ -8,6 +8,7 @@ from aiohttp.http import HttpProcessingError
 from bridge.core.intake import Upload
 from bridge.errors import Failure
 from bridge.exchange import Exchange
+from bridge.wire.large import SLICE
 
 # A body that has come whole and is smaller than its socket's own buffers is not worth counting.
 _UNCOUNTED_BYTES = 2048
@@ -47,6 +48,8 @@ async def read_body(exchange: Exchange) -> None:
                     upload.grew(len(chunk))
                 if len(body) > limit:
                     raise _too_large(limit)
+                if len(body) > SLICE:
+                    await driver.take_turn()
             if stopped:
                 raise TimeoutError
     except BaseException as error:

@@ -13,6 +13,7 @@ from bridge.logs import payloads
 from bridge.upstream.client import TRANSPORT_ERRORS
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, sse
+from bridge.wire.large import SLICE
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
 
@@ -44,7 +45,7 @@ class Reader:
                 while len(events) > _EVENTS_AT_ONCE:
                     self._report(events[:_EVENTS_AT_ONCE])
                     del events[:_EVENTS_AT_ONCE]
-                    await asyncio.sleep(0)
+                    await self._driver.take_turn()
                 if self._download or not self._parser.between_events:
                     await self._find_room(events)
                 else:
@@ -101,8 +102,8 @@ class Reader:
                 self._report(self._parser.skip())
         if self._parser.between_events:
             self._download = None
-        elif self._parser.skipping:
-            await asyncio.sleep(0)  # a gzip bomb never has to wait for the socket
+        elif self._parser.skipping or (self._parser.held > SLICE and len(self._upstream.core.downloads.large) > 1):
+            await self._driver.take_turn()  # a gzip bomb, for one, never has to wait for the socket
 
     def _report(self, events: list[sse.Event | Skimmer]) -> None:
         with self._driver:
