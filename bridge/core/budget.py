@@ -32,7 +32,9 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = limit // 16
+        self.little = self.reserved // 4
         self.used = 0
+        self.in_requests = 0  # of `used`: the bodies of requests that wait for their results
         self.held: dict[int, int] = {}  # by share
         self.on_release: Callable[[], None] | None = None  # set while something waits for room
         self._holders: dict[int, dict[Holder, None]] = {}  # by share
@@ -59,7 +61,7 @@ class Budget:
             del self._holders[share]
 
     def holds_little(self, share: int) -> bool:
-        return self.held.get(share, 0) <= self.reserved // 4
+        return self.held.get(share, 0) <= self.little
 
     def ceiling(self, share: int) -> int:
         return self.limit if self.holds_little(share) else self.limit - self.reserved
@@ -84,7 +86,7 @@ class Budget:
         return (
             self.shed(Loss.COPIES, ceiling)
             or self.shed(Loss.UPLOADS, ceiling, holding_over=held - for_result)
-            or self.shed(Loss.IDLE, ceiling, holding_over=held - 1)
+            or self.shed(Loss.IDLE, ceiling, holding_over=held - (not for_result))
             or (for_result and self.shed(Loss.RESULTS, ceiling, holding_over=held))
         )
 
@@ -110,10 +112,12 @@ class Footprint:
         self._share = share
         self.count(size)
 
-    def count(self, size: int) -> None:
-        size = size if size > _UNCOUNTED_FOOTPRINT else 0
+    def count(self, clients: int, servers: int = 0) -> None:
+        """A client is never evicted for the size of what its server said."""
+        size = clients + servers if clients + servers > _UNCOUNTED_FOOTPRINT else 0
         if size != self.size:
-            (self._budget.add_holder if size else self._budget.remove_holder)(self._share, self)
+            large = clients > _UNCOUNTED_FOOTPRINT
+            (self._budget.add_holder if large else self._budget.remove_holder)(self._share, self)
             grown, self.size = size - self.size, size
             self._budget.charge(self._share, grown)
 

@@ -41,6 +41,8 @@ _BLOCKING_POST_SECONDS = 15.0
 _POST_GRACE_SECONDS = 0.25
 # A connection that lasted this long was no part of a series of failures.
 _STEADY_SECONDS = 10.0
+# How long a client in a hurry waits for an upstream that is restarting.
+_HASTY_SECONDS = 0.5
 _STATE_LOST = "mcp-sse-bridge reconnected to the server. Any state that the server kept for this session is gone."
 _NOTHING = Message({})
 
@@ -89,6 +91,8 @@ class Conversation:
     """
 
     shared = False  # by several callers
+    hasty = False  # its client would not wait long for its first connection and its lists
+    _making_way = NO_TIMER  # while clients that seem to have left may yet come back
 
     def __init__(self, upstream: Upstream, audience: Audience, setup: Setup, caller: Caller) -> None:
         self.upstream = upstream
@@ -178,6 +182,7 @@ class Conversation:
             return
         self._move(_State.CLOSED)
         self._reconnect_timer.cancel()
+        self._making_way.cancel()
         self.upstream.outage.reconnected(self)
         self.footprint.count(0)
         handshake, self._handshake = self._handshake, None
@@ -199,9 +204,27 @@ class Conversation:
         return [call for call in self.calls.values() if call.state is WAITING]
 
     def _connect(self, credentials: Credentials) -> None:
-        if self.state in (_State.IDLE, _State.RESTING):
-            self.upstream.outage.reconnected(self)
-            self._new_handshake(credentials).start(self.identity)
+        """First, the caller's clients that have left give up their connections. That may take a moment."""
+        if self.state not in (_State.IDLE, _State.RESTING):
+            return
+        upstream, clock = self.upstream, self.upstream.clock
+        upstream.outage.reconnected(self)
+        all_gone_at = upstream.departures.make_way(self.identity, clock.now)
+        handshake, patience = self._new_handshake(credentials), upstream.settings.connect_timeout
+        hasty = self.hasty and not self.had_connection
+
+        def way_is_clear() -> None:
+            upstream.departures.make_way(self.identity, clock.now)
+            if hasty:
+                self._post_waiting()
+            else:
+                handshake.start(patience)
+
+        self._making_way.cancel()
+        if all_gone_at > clock.now:
+            self._making_way = clock.at(all_gone_at, way_is_clear)
+        if hasty or not self._making_way:
+            handshake.start(min(patience, _HASTY_SECONDS) if hasty else patience)
 
     def reconnect(self) -> bool:
         if wanted := self.state is _State.IDLE and self.audience.listening:
@@ -236,7 +259,7 @@ class Conversation:
 
     def _recount(self) -> None:
         if self.state is not _State.CLOSED:
-            self.footprint.count(self.setup.size + (len(self.greeting.raw) if self.greeting else 0))
+            self.footprint.count(self.setup.size, len(self.greeting.raw) if self.greeting else 0)
 
     def _announce_reconnect(self, greeting: Greeting) -> None:
         self.upstream.tally.reconnects += 1
@@ -300,6 +323,8 @@ class Conversation:
 
     def _post(self, call: Call, connection: Connection) -> None:
         assert self.greeting is not None
+        if self._making_way.action and call.method in revisions.MAY_ASK:
+            return
         if call.goal is CONNECTION:
             call.end(_NOTHING)
         elif revisions.INTRODUCED_IN.get(call.method, "") > self.greeting.revision:

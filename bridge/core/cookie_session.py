@@ -2,22 +2,27 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Hashable
 from functools import partial
 
-from bridge.core.caller import Caller
+from bridge.core.caller import Caller, Credentials
+from bridge.core.connection import Confirm, Connection
+from bridge.core.conversation import ConversationState
 from bridge.core.handshake import Setup
 from bridge.core.lane import Lane
 from bridge.core.pool import Pool
 from bridge.core.record import Record, binding_of
-from bridge.core.session import COOKIE, Keeper, Session
+from bridge.core.session import COOKIE, GiveUp, Keeper, Session
 from bridge.core.sessionless import SessionlessRequest
 from bridge.core.subscription import Subscription
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
+from bridge.wire.message import Message
 
+_JWT = re.compile(r"(?:\w+ +)?[\w-]+\.([\w-]+)\.[\w-]*", re.ASCII)
 # A client that closes an expired socket opens the next within this time.
 _NEW_SOCKET_SECONDS = 0.5
 # aiohttp itself closes a socket that has been idle a little longer than this, which says nothing of the client.
@@ -33,11 +38,11 @@ def session_id_of(upstream: Upstream, caller: Caller) -> str:
 
 def _token_owner(header: str) -> object:
     """The issuer and subject of a JWT, so that a refreshed one finds its conversation. The upstream verifies it."""
-    parts = header.split(".")
-    if len(parts) != 3:
+    token = _JWT.fullmatch(header)
+    if token is None:
         return header
     try:
-        claims = rawjson.members(base64.urlsafe_b64decode(parts[1] + "=="))
+        claims = rawjson.members(base64.urlsafe_b64decode(token[1] + "=="))
     except rawjson.MALFORMED:
         return header
     owner = rawjson.text(claims.get("iss")), rawjson.text(claims.get("sub"))
@@ -76,12 +81,31 @@ class CookieSession(Session):
     def listening(self) -> bool:
         return self.lane.listening
 
+    def check_credentials(self, credentials: Credentials, messages: list[Message], done: Confirm) -> GiveUp | None:
+        """Anyone can write a token that names a subject, and some servers check only a GET. So one goes first."""
+        spare, check_by_ping = Connection(self.upstream, None, credentials), super().check_credentials
+
+        def opened(failure: Failure | None) -> None:
+            spare.close(Failure("upstream_lost", "no longer needed"))
+            if failure:
+                done(failure)
+            else:
+                check_by_ping(credentials, messages, done)
+
+        if self.conversation.state in (ConversationState.IDLE, ConversationState.RESTING):
+            return check_by_ping(credentials, messages, done)  # which opens a stream with them
+        spare.open(opened)
+        return None
+
     def run(self, request: SessionlessRequest) -> None:
         def ended(_: object) -> None:
             del self.lane.requests[request]
-            self.last_used = self.upstream.clock.now
+            if self.conversation.greeting:
+                self._keeper.used(self, for_calls=True)
+            elif not (self.conversation.had_connection or self.conversation.calls or self.lane.watchers):
+                self._keeper.end(self, "its handshake failed")
 
-        self._keeper.used(self, for_calls=True)
+        self.touch()
         if refusal := self._refusal(len(self.lane.requests) + len(self.lane.watchers)):
             request.call.end(refusal)
         else:

@@ -1,7 +1,7 @@
 """Opens a connection, initializes it, and sets on it what the client had set on the one before."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import Raw
@@ -113,23 +113,13 @@ class Handshake:
         self._deadline = math.inf  # for waiting, while the upstream is down
         self._timer = NO_TIMER
 
-    def start(self, identity: Hashable) -> None:
-        """For a request. First, the caller's clients that have left give up their connections."""
-        clock, departures = self._upstream.clock, self._upstream.departures
-
-        def go_on() -> None:
-            departures.make_way(identity, clock.now)
-            self._deadline = clock.now + self._upstream.settings.connect_timeout
-            if self._upstream.outage.since is None:
-                self.attempt()
-            else:
-                self._await_turn()
-
-        all_gone_at = departures.make_way(identity, clock.now)
-        if all_gone_at > clock.now:
-            self._timer = clock.at(all_gone_at, go_on)
+    def start(self, patience: float) -> None:
+        """For a request, which may wait that long for an upstream that is down."""
+        self._deadline = self._upstream.clock.now + patience
+        if self._upstream.outage.since is None:
+            self.attempt()
         else:
-            go_on()
+            self._await_turn()
 
     def attempt(self) -> None:
         """Without `start`, this one attempt is all."""
@@ -156,7 +146,7 @@ class Handshake:
                 self.attempt()
 
         self._timer = self._upstream.clock.at(self._deadline, expired)
-        self._upstream.outage.wait(self._take_turn)
+        self._upstream.outage.wait(self._take_turn, self.credentials)
 
     def _take_turn(self, others_failure: Failure | None) -> None:
         self._timer.cancel()
@@ -258,7 +248,8 @@ class Handshake:
             # What a server wrote to one caller is not for the others.
             general = f"answered GET with {status}. {upstream.advice}"
             upstream.cancels.found_down()
-            upstream.outage.missed(upstream.failure(failure.reason, general, status=status) if status else failure)
+            for_others = upstream.failure(failure.reason, general, status=status) if status else failure
+            upstream.outage.missed(for_others, self.credentials, restarting=upstream.restarting)
         elif failure.reason != "upstream_lost":
             self._finish(failure)
             return

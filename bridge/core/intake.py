@@ -9,9 +9,11 @@ from bridge.errors import Failure
 
 # An upload ends if no byte of it comes for this long.
 UPLOAD_STALL_SECONDS = 20.0
-# A stream is left unread for this long at most, counted from when any large event last came whole.
+# A stream is left unread for this long at most, counted from when a leading event last came whole.
 # It is longer than a client that takes no bytes may hold a result.
 PAUSE_SECONDS = 75.0
+# A leading event whose server sends nothing for this long loses the lead.
+_STALL_SECONDS = 2.0
 # The start of an event is never kept waiting while it is smaller than this.
 _LARGE = 1 << 16
 
@@ -27,6 +29,7 @@ class Upload:
         self._clock = clock
         self._share = share
         self._stop = stop
+        self._whole = False
         self._last_byte_at = clock.now
         self._deadline = clock.now + max(timeout, UPLOAD_STALL_SECONDS)
         self._timer = clock.after(UPLOAD_STALL_SECONDS, self._check_progress)
@@ -41,13 +44,19 @@ class Upload:
             raise self._budget.full()
 
     def came_whole(self) -> None:
-        self._timer.cancel()
-        self._budget.remove_holder(self._share, self)
+        self._budget.in_requests += self.size
+        self._whole = True
+        self._stop_watching()
 
     def release(self) -> None:
-        self.came_whole()
-        self._budget.release(self._share, self.size)
-        self.size = 0
+        self._stop_watching()
+        self._budget.in_requests -= self.size * self._whole
+        size, self.size = self.size, 0
+        self._budget.release(self._share, size)
+
+    def _stop_watching(self) -> None:
+        self._timer.cancel()
+        self._budget.remove_holder(self._share, self)
 
     def shed(self, loss: Loss, excess: int) -> None:
         if loss is Loss.UPLOADS and self.size:
@@ -90,16 +99,18 @@ class Downloads:
 
     @property
     def leader(self) -> "Download":
-        if self._leader is None or self._leader not in self.large:
-            self._leader = min(self.large, key=lambda download: self.budget.held.get(download.share, 0))
+        if self._leader is None or self._stalled(self._leader):
+            self._leader = min(self.large, key=lambda each: (self._stalled(each), self.budget.held.get(each.share, 0)))
         return self._leader
+
+    def _stalled(self, download: "Download") -> bool:
+        return download not in self.waiting and self.clock.now - download.active_at > _STALL_SECONDS
 
     def finished(self, download: "Download") -> None:
         del self.large[download]
         self.waiting.pop(download, None)
-        self.finished_at = self.clock.now
         if self._leader is download:
-            self._leader = None
+            self._leader, self.finished_at = None, self.clock.now
 
     def wake_some(self) -> None:
         """Room has been freed."""
@@ -121,6 +132,7 @@ class Download:
     def __init__(self, downloads: Downloads, share: int, woken: Callable[[], object], *, shared: bool) -> None:
         self.share = share
         self.size = 0
+        self.active_at = 0.0
         self._all = downloads
         self._woken = woken
         self._shared = shared  # by several callers, who would all wait with it
@@ -136,18 +148,19 @@ class Download:
             if self in downloads.large:
                 downloads.finished(self)
         if size >= _LARGE:
-            downloads.large[self] = None
+            downloads.large[self], self.active_at = None, downloads.clock.now
         downloads.budget.charge(self.share, grown)
         return self._judge() if size >= _LARGE else Verdict.READ_ON
 
     def wake(self) -> None:
         self._timer.cancel()
         self._all.waiting.pop(self, None)
+        self.active_at = self._all.clock.now
         self._woken()
 
     def _judge(self) -> Verdict:
         downloads, budget, now = self._all, self._all.budget, self._all.clock.now
-        if budget.shed(Loss.COPIES, budget.limit - budget.reserved - downloads.headroom):
+        if budget.shed(Loss.COPIES, budget.limit - budget.reserved - downloads.headroom, holding_over=budget.little):
             return Verdict.READ_ON
         leads = self._shared or budget.holds_little(self.share) or downloads.leader is self
         if leads and budget.make_room(self.share, for_result=True):
@@ -155,11 +168,13 @@ class Download:
         if self._waiting_since is None:
             self._waiting_since = now
         deadline = max(self._waiting_since, downloads.finished_at) + PAUSE_SECONDS
-        others_hold = budget.used - sum(download.size for download in downloads.large) if leads else budget.used
-        if now >= deadline or others_hold < budget.reserved:  # waiting will not help
-            return Verdict.READ_ON if budget.enforce() else Verdict.DROP
+        draining = budget.used - budget.in_requests - sum(download.size for download in downloads.large)
+        if now >= deadline or (leads and draining < budget.reserved):  # waiting will not help
+            # Each of the others stopped only after its last piece, so together they may have taken the leader's room.
+            only_by_those = draining < budget.reserved and self.size <= downloads.headroom
+            return Verdict.READ_ON if budget.enforce() or only_by_those else Verdict.DROP
         downloads.waiting[self], budget.on_release = None, downloads.wake_some
-        self._timer = downloads.clock.at(deadline, self.wake)
+        self._timer = downloads.clock.at(min(deadline, now + _STALL_SECONDS), self.wake)
         if not leads and downloads.leader in downloads.waiting:
             downloads.wake_some()
         return Verdict.WAIT

@@ -97,18 +97,17 @@ class Lane:
 
     def _set_level_and_start(self, request: SessionlessRequest) -> None:
         conversation, call = self.conversation, request.call
+        level = min((each.level for each in self.requests if each.level), key=revisions.LOG_LEVELS.index)
 
         def greeted(outcome: Greeting | Failure) -> None:
             if isinstance(outcome, Greeting) and outcome.declares("logging"):
-                self._set("logging/setLevel", {"level": request.level}, call.credentials, level_set)
+                self._set("logging/setLevel", {"level": level}, call.credentials, level_set)
             else:
                 go_on(outcome)
 
         def level_set(outcome: bool | Failure) -> None:
             if not isinstance(outcome, Failure):
-                conversation.setup.level = (
-                    request.level
-                )  # also if it was refused, so that it is not asked for with every call
+                conversation.setup.level = level  # also if it was refused, so that it is not asked for with every call
             go_on(outcome)
 
         def go_on(outcome: object) -> None:

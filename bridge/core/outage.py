@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from itertools import islice
 from typing import Protocol
 
+from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
 from bridge.core.process import Core
 from bridge.errors import Failure
@@ -11,8 +13,8 @@ from bridge.logs import log
 
 # While it is down, requests try it this often at most, and listening clients back off to the longer time.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
-# How many listening clients reconnect at one time.
-_PACE = 32
+# When it is back, this many requests go on in each step, and this many listening clients reconnect at one time.
+_PACE, _PACE_SECONDS = 32, 0.02
 
 # Takes None for "try now", or the failure of another's attempt.
 Turn = Callable[[Failure | None], None]
@@ -34,16 +36,17 @@ class Outage:
         self.was_up = False
         self._core = core
         self._label = label
-        self._requests: dict[Turn, None] = {}
+        self._requests: dict[Turn, Credentials] = {}
+        self._refused: Credentials | None = None  # of the latest attempt, if another caller might fare better
         self._listeners: dict[Listener, None] = {}
         self._reconnecting: set[Listener] = set()
         self._attempts = 0
         self._tried_at = -math.inf
         self._timer = NO_TIMER
 
-    def wait(self, turn: Turn) -> None:
+    def wait(self, turn: Turn, credentials: Credentials) -> None:
         """A request needs a connection. `turn` is called once, unless it is withdrawn."""
-        self._requests[turn] = None
+        self._requests[turn] = credentials
         self._schedule()
 
     def withdraw(self, turn: Turn) -> None:
@@ -67,23 +70,24 @@ class Outage:
             self.since, self.failure, self._attempts = None, None, 0
             self._schedule()
 
-    def missed(self, failure: Failure) -> None:
+    def missed(self, failure: Failure, credentials: Credentials, *, restarting: bool) -> None:
+        """Those who wait hear of it, unless they are to wait for a restart. A status may be meant for one caller."""
         if self.since is None:
             self.since = self._tried_at = self._core.clock.now
-        self.failure = failure
-        for turn in self._take_requests(len(self._requests)):
-            turn(failure)
+        self.failure, for_all = failure, "status" not in failure.data
+        self._refused = None if for_all else credentials
+        if not restarting:
+            for turn in [turn for turn, own in self._requests.items() if for_all or own == credentials]:
+                self._give(turn, failure)
         self._schedule()
 
-    def _take_requests(self, count: int) -> list[Turn]:
-        taken = list(self._requests)[:count]
-        for turn in taken:
-            del self._requests[turn]
-        return taken
+    def _give(self, turn: Turn, failure: Failure | None) -> None:
+        if self._requests.pop(turn, None) is not None:
+            turn(failure)
 
     def _schedule(self) -> None:
         if self.since is None:
-            due = self._core.clock.now
+            due = self._tried_at + _PACE_SECONDS
         elif self._requests:
             due = self._tried_at + _SHORTEST_PAUSE
         else:
@@ -93,14 +97,18 @@ class Outage:
             self._timer = self._core.clock.at(due, self._give_turns)
 
     def _give_turns(self) -> None:
+        self._tried_at = self._core.clock.now
         if self.since is None:
-            for turn in self._take_requests(len(self._requests)):
-                turn(None)
+            for turn in list(islice(self._requests, _PACE)):
+                self._give(turn, None)
             self._reconnect_listeners(_PACE)
+            if self._requests:
+                self._schedule()
             return
-        self._tried_at, self._attempts = self._core.clock.now, self._attempts + 1
+        self._attempts += 1
         if self._requests:
-            self._take_requests(1)[0](None)
+            others = (turn for turn, credentials in self._requests.items() if credentials != self._refused)
+            self._give(next(others, None) or next(iter(self._requests)), None)
         else:
             self._reconnect_listeners(1)
         self._schedule()

@@ -67,7 +67,7 @@ class Registry:
         if session_id not in self.sessions:  # else another request has adopted it meanwhile
             session = self.create(caller, record.transport, session_id)
             session.restore(record, caller, new=new)
-            self.used(session, for_calls=True)
+            self.used(session, for_calls=not new)
             self.save(session)
         return self.sessions[session_id]
 

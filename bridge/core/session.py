@@ -142,12 +142,12 @@ class Session:
                 return
             self.trusted, self._strength = caller.credentials, caller.credentials.strength
             self.revision = revisions.agree(rawjson.text(request.params.get("protocolVersion")))
-            self.client_name = jsonrpc.client_name(request.params.get("clientInfo"))
             self._introduce("session opened")
             done(jsonrpc.result(request.id, {**self._offer(outcome), "protocolVersion": self.revision}))
 
         self._join_conversation(bytes(request.fields.get("params", b"{}")), caller)
-        self.opening = True
+        self.opening, self.client_name = True, jsonrpc.client_name(request.params.get("clientInfo"))
+        self.conversation.hasty = programs.named(self.client_name).hasty and not self.conversation.shared
         return self.conversation.greet(caller.credentials, greeted)
 
     def call(self, request: Message, credentials: Credentials, stream: Stream, judged: Confirm | None = None) -> Call:
@@ -232,7 +232,7 @@ class Session:
 
     def seems_to_have_left(self, unless_back_within: float) -> None:
         identity = self.conversation.identity
-        if identity is not None and not self.outbox.closed:
+        if identity is not None and self.conversation.connection and not self.outbox.closed:
             self.leaving = True
             self.upstream.departures.note(identity, self, self.upstream.clock.now + unless_back_within)
 
@@ -254,6 +254,7 @@ class Session:
     def _give_up_if_idle(self) -> None:
         if not self.busy:
             self._keeper.end(self, "evicted at --max-buffered")
+            self.conversation.setup = Setup(b"")  # frees it now, not when the collector next runs
 
     def _offer(self, greeting: Greeting) -> Mapping[str, object]:
         return greeting.members

@@ -19,6 +19,8 @@ from bridge.wire.skim import Skimmer
 
 # A server that floods its stream gives other clients a turn after this many events.
 _EVENTS_AT_ONCE = 128
+# When room may run short, streams are read in pieces of this size, so that they stop close to where they should.
+_PIECE = 1 << 16
 
 
 class Reader:
@@ -39,8 +41,9 @@ class Reader:
         Unless it is flooded or short of room it awaits only the socket: aiohttp loses buffered data at an abrupt close,
         and some servers drop replies.
         """
+        budget = self._upstream.core.budget
         try:
-            while chunk := await stream.readany():
+            while chunk := await (stream.read(_PIECE) if budget.used > budget.limit // 4 else stream.readany()):
                 events = self._parser.feed(chunk)
                 while len(events) > _EVENTS_AT_ONCE:
                     self._report(events[:_EVENTS_AT_ONCE])

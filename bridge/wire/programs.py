@@ -11,13 +11,16 @@ class Program(NamedTuple):
     needs_session: bool = False
     # It reports an error for an event that has an id and no data.
     chokes_on_priming: bool = False
-    # It cancels an elicitation whose schema has a top-level `title`, which Python servers write.
-    chokes_on_form_title: bool = False
+    # It cancels an elicitation whose schema has more than _FORM_MEMBERS, such as the `title` that Python servers write.
+    strict_about_forms: bool = False
+    # At its start it waits for a server for a second or two, and then goes on without it.
+    hasty: bool = False
 
 
+_FORM_MEMBERS = ("$schema", "type", "properties", "required")
 _KNOWN = {
-    "claude-code": Program(needs_session=True),
-    "codex-mcp-client": Program(needs_session=True, chokes_on_form_title=True),
+    "claude-code": Program(needs_session=True, hasty=True),
+    "codex-mcp-client": Program(needs_session=True, strict_about_forms=True, hasty=True),
     "ai-sdk-mcp-client": Program(needs_session=True, chokes_on_priming=True),
 }
 ORDINARY = Program()
@@ -29,8 +32,9 @@ def named(client_name: str) -> Program:
 
 
 def encode_question(program: Program, question: Message, question_id: int) -> bytes:
-    if program.chokes_on_form_title and question.method == "elicitation/create":
+    if program.strict_about_forms and question.method == "elicitation/create":
         schema = rawjson.members_or_none(question.params.get("requestedSchema"))
-        if schema.pop("title", None) is not None:
-            return question.encode(id=question_id, params={**question.params, "requestedSchema": schema})
+        if schema.keys() - _FORM_MEMBERS:
+            plain = {key: raw for key, raw in schema.items() if key in _FORM_MEMBERS}
+            return question.encode(id=question_id, params={**question.params, "requestedSchema": plain})
     return question.encode(id=question_id)

@@ -7,7 +7,7 @@ from bridge.core.intake import PAUSE_SECONDS, UPLOAD_STALL_SECONDS, Download, Up
 from bridge.core.roster import Roster
 from bridge.core.stream import MAX_QUEUED, MAX_REPLAY
 from bridge.errors import Failure
-from tests.core.world import World
+from tests.core.world import World, refusal
 from tests.support.client import reason, tool
 
 MIB = 1 << 20
@@ -160,10 +160,11 @@ def test_large_results_wait_for_room_and_another_callers_comes_early():
 def test_the_wait_for_room_has_an_end():
     world = World(max_buffered=16 * MIB)
     world.core.budget.charge(1, 12 * MIB)  # for a client that never finishes reading
-    result = Arriving(world, 1, 8 * MIB)
+    result = Arriving(world, 1, 10 * MIB)
     while result.verdict is Verdict.READ_ON:
         result.step()
     world.advance(PAUSE_SECONDS - 1)
+    result.step()
     assert result.verdict is Verdict.WAIT
     world.advance(1)
     with pytest.raises(AssertionError, match="DROP"):
@@ -207,3 +208,42 @@ def test_replay_keeps_as_many_bytes_as_the_manual_says():
         world.peer.log("x" * 900)
     listener.cut()
     assert len(client.listen(seen).messages) == count
+
+
+def test_a_result_whose_server_has_stalled_holds_up_no_other():
+    world = World(max_buffered=128 * MIB)
+    stalled, other = Arriving(world, 1, 60 * MIB), Arriving(world, 2, 5 * MIB)
+    while not stalled.step():
+        pass
+    for _ in range(50):
+        world.advance(0.1)
+        other.step()
+    assert other.download.size >= 5 * MIB
+
+
+def test_a_result_does_not_wait_for_the_room_that_its_own_request_takes():
+    world = World(max_buffered=128 * MIB)
+    upload(world, 1, 110 * MIB)[0].came_whole()
+    result = Arriving(world, 1, 15 * MIB)
+    while not result.step():
+        assert result.verdict is Verdict.READ_ON
+
+
+def test_large_results_cost_a_quiet_client_neither_its_session_nor_its_notifications():
+    world = World(max_buffered=128 * MIB)
+    quiet = world.session()
+    world.peer.send(method="notifications/tools/list_changed")
+    results = [Arriving(world, 1, 30 * MIB) for _ in range(8)]
+    while not sum(result.step() for result in results):
+        pass
+    assert quiet.listen().last["method"] == "notifications/tools/list_changed"
+
+
+def test_cookies_that_the_upstream_refuses_displace_nobody():
+    world = World(max_sessions=10)
+    settled = world.session()
+    settled.count()
+    world.on_get = lambda peer: refusal(401)
+    for number in range(30):
+        assert reason(world.modern(f"junk {number}", cookie="x").post(tool("count")).last) == "unauthorized"
+    assert list(world.mount.registry.sessions.values()) == [settled.session]

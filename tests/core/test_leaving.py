@@ -3,7 +3,7 @@
 import pytest
 
 from tests.core.world import World
-from tests.support.client import tool
+from tests.support.client import request, tool
 
 
 def test_the_next_client_waits_out_two_seconds_and_the_old_connection_closes_first():
@@ -58,3 +58,15 @@ def test_a_client_with_a_cookie_has_left_when_its_last_socket_closes_after_json(
     assert not world.peer.closed
     world.modern(cookie="second").count()
     assert world.peers[0].closed == left
+
+
+def test_a_program_in_a_hurry_connects_and_lists_at_once_and_only_its_calls_wait():
+    world = World()
+    world.session().listen().cut()
+    hasty = world.session(name="claude-code")
+    hasty.post(request("tools/list"))
+    response = hasty.post(tool("count"))
+    world.advance(1.9)
+    assert (world.peer.methods[2:], len(world.open_peers)) == (["tools/list"], 2)
+    world.advance(0.2)
+    assert (response.last["result"], world.open_peers) == ({"count": 1}, [world.peer])

@@ -141,3 +141,25 @@ def test_one_callers_trace_is_on_no_later_message(event):
     seen += [post.credentials for post in world.held]
     assert seen
     assert [credentials.trace for credentials in seen] == [()] * len(seen)
+
+
+def test_one_callers_503_delays_another_by_one_turn_at_most():
+    world = World()
+    world.session()
+    world.on_get = lambda peer: (
+        unreachable(status=503) if "limited" in str(peer.connection.credentials.headers) else None
+    )
+    for _ in range(150):
+        world.session("limited")
+    healthy = world.session("healthy")
+    world.advance(0.2)
+    assert healthy.count() == 1
+
+
+def test_a_program_that_would_go_on_without_the_server_hears_the_cause_first():
+    world = World()
+    world.session()
+    kill(world)
+    hasty, patient = world.session(name="codex-mcp-client"), world.session()
+    world.advance(0.6)
+    assert (hasty.greeting.reason, patient.greeting) == ("upstream_unreachable", None)

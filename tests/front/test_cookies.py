@@ -91,6 +91,7 @@ async def test_a_bad_or_unknown_cookie_reaches_nobodys_state(embed, value):
         ({"caller_header": ("X-User",)}, {"X-User": "a"}, {"X-User": "b"}, False),
         ({}, jwt(iss="i", sub="a"), jwt(iss="i", sub="b"), False),
         ({}, jwt(iss="i", sub="a"), jwt(iss="other", sub="a"), False),
+        ({}, *({"X-API-Key": f"{user};{jwt(iss='i', sub='a')['Authorization']}"} for user in "ab"), False),
         ({}, jwt(iss="i", exp=1), jwt(iss="i", exp=2), False),
         ({}, jwt(iss="i", sub="a", exp=1), jwt(iss="i", sub="a", exp=2), True),
     ],
@@ -102,13 +103,14 @@ async def test_the_cookie_never_joins_two_callers(embed, settings, owner, other,
     )
 
 
-async def test_a_token_that_only_claims_the_same_subject_gets_nothing(old, embed):
+@pytest.mark.parametrize("checked", ["on_get", "on_post"])
+async def test_a_token_that_only_claims_the_same_subject_gets_nothing(old, embed, checked):
     good, forged = jwt(iss="i", sub="a"), jwt(iss="i", sub="a", forged=True)
 
     async def judge(request, *_):
         return None if request.headers["Authorization"] == good["Authorization"] else web.Response(status=401)
 
-    old.on_get = old.on_post = judge
+    setattr(old, checked, judge)
     client = await (await embed()).modern(good).discover()
     pending = client.start(tool("ask"))
     peer, _ = await old.next()
@@ -158,10 +160,15 @@ async def test_what_known_programs_choke_on_is_left_out_for_them(old, embed, nam
     assert (refused.status, reason(await refused.next())) == (405, "http_method_not_allowed")
     listener = await (await bridge.session(name=name)).listen()
     assert ((await listener.event()).get("data") == b"") == primed
-    schema = {"title": "Form", "type": "object", "properties": {"title": {"title": "Kept"}}}
+    schema = {
+        "title": "Form",
+        "description": "Its docstring",
+        "type": "object",
+        "properties": {"title": {"title": "Kept"}},
+    }
     await old.peer.send(id=1, method="elicitation/create", params={"requestedSchema": schema})
     shown = (await listener.next())["params"]["requestedSchema"]
-    assert ("title" in shown, shown["properties"]) == (titled, schema["properties"])
+    assert shown == (schema if titled else {"type": "object", "properties": schema["properties"]})
 
 
 async def test_one_warning_when_two_clients_without_cookies_seem_to_share(old, bridge, http):
