@@ -10,7 +10,7 @@ OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/b
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run quick test test-node lint fuzz chaos machine restarts image bench
+.PHONY: run quick test test-node test-clients lint fuzz chaos machine restarts image bench
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -19,10 +19,13 @@ quick: .venv/test-ready ## The core, wire/ and HTTP inside one process: no peer 
 	$(BIN)/pytest -q -m "not command" $(QUICK) $(ARGS)
 
 test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
-	$(BIN)/pytest -m "not node" $(ARGS)
+	$(BIN)/pytest -m "not node and not clients" $(ARGS)
 
 test-node: .venv/test-ready $(PEERS) tests/node/node_modules ## Conformance and TypeScript peers; needs Node 22
 	$(BIN)/pytest -m node $(ARGS)
+
+test-clients: .venv/test-ready .peers/mcp-1.30.0/ready .peers/clients/ready tests/clients/node_modules ## Real clients; needs Linux, Node 22 and chromium
+	tests/clients/loopback-only.sh $(BIN)/pytest -m clients $(ARGS)
 
 bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/node/node_modules ## About 45 minutes; needs Node 22 and redis-server
 	$(BIN)/python -m compileall -q bridge
@@ -66,6 +69,9 @@ define environment
 endef
 
 .peers/mcp-%/ready: tests/interop/requirements/mcp-%.txt
+	$(environment)
+
+.peers/clients/ready: tests/clients/requirements.txt
 	$(environment)
 
 .peers/bench-%/ready: tests/bench/others/%.txt

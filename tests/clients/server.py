@@ -1,0 +1,69 @@
+"""An SSE-only server on the Python SDK 1.30, with its state in each connection: `python server.py PORT`."""
+
+import asyncio
+import itertools
+import sys
+from contextlib import asynccontextmanager
+
+from mcp.server.fastmcp import Context, FastMCP
+from mcp.types import ToolAnnotations
+from pydantic import BaseModel
+
+# Coding agents run calls side by side only if the tool says that it changes nothing.
+READ_ONLY = ToolAnnotations(readOnlyHint=True)
+
+
+class State:
+    def __init__(self):
+        self.counter, self.barrier = itertools.count(1), asyncio.Barrier(3)
+
+
+class Visitor(BaseModel):
+    """The SDK puts this class's name and docstring at the top of the schema, as `title` and `description`."""
+
+    name: str
+
+
+@asynccontextmanager
+async def connection(server):
+    yield State()
+
+
+server = FastMCP("old-server", port=int(sys.argv[1]), lifespan=connection, log_level="WARNING")
+tool = server.tool(annotations=READ_ONLY, structured_output=False)
+
+
+@tool
+async def add(a: int, b: int):
+    """Add two numbers."""
+    return f"<{a + b}>"
+
+
+@tool
+async def count(context: Context):
+    """Take this connection's next number."""
+    return f"<{next(context.request_context.lifespan_context.counter)}>"
+
+
+@tool
+async def meet(seat: int, context: Context):
+    """Wait until three such calls are in flight on this connection, then take its next number."""
+    await context.request_context.lifespan_context.barrier.wait()
+    return await count(context)
+
+
+@tool
+async def hang(context: Context):
+    """Take this connection's next number, and never answer."""
+    await count(context)
+    await asyncio.Event().wait()
+
+
+@tool
+async def ask(context: Context):
+    """Ask the user's name."""
+    answer = await context.elicit("Who is there?", Visitor)
+    return f"<{answer.data.name if answer.action == 'accept' else answer.action}>"
+
+
+server.run("sse")
