@@ -198,6 +198,9 @@ class Codex(Program):
             "model_provider": "scripted",
             "model_providers": {"scripted": provider},
             "mcp_servers": {"old": server},
+            # Without a network, these hold up each exit for seconds.
+            "analytics": {"enabled": False},
+            "features": {"plugins": False},
         }
         write(self.home / ".codex/config.toml", tomli_w.dumps(config))
         codex = [node_program("codex"), *self.flags]
