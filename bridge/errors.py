@@ -61,6 +61,7 @@ class Failure(Exception):
         self.data = data
         self.request_id: bytes | None = None
         self.challenge: str | None = None  # WWW-Authenticate
+        self.retry_after = 0  # seconds, if the upstream has named any
         self.unsent = False  # the upstream provably did not accept the request
 
     @property

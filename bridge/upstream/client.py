@@ -5,6 +5,8 @@ import errno
 import math
 import os
 import re
+import time
+from email.utils import parsedate_to_datetime
 from urllib.parse import unquote
 
 import aiohttp
@@ -21,6 +23,9 @@ from bridge.wire import scrub
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 # After a POST has broken, sockets are reused only within the first time, for as long as the second.
 _WARY_IDLE_SECONDS, _WARY_SECONDS = 0.1, 3600.0
+# How the official Go SDK refuses the POST of a method that it does not know.
+_GO_UNKNOWN_METHOD = b"JSON RPC not handled"
+_LONGEST_RETRY_AFTER = 3600
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -96,6 +101,12 @@ class UpstreamClient:
         return Failure("internal_error", f"the bridge failed ({type(error).__name__}). Its log has the details.")
 
     def refusal(self, response: aiohttp.ClientResponse, body: bytes, credentials: Credentials) -> Failure:
+        failure = self._refusal(response, body, credentials)
+        if response.status in (429, 503):
+            failure.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
+        return failure
+
+    def _refusal(self, response: aiohttp.ClientResponse, body: bytes, credentials: Credentials) -> Failure:
         status = response.status
         what = f"answered {response.method} with {status}"
         secrets = self.secrets(response.url, credentials, response.request_info.headers.get("Cookie", ""))
@@ -103,6 +114,8 @@ class UpstreamClient:
             what += f" ({excerpt})"
         if status in (401, 403):
             return self._denial(response, what, credentials, secrets)
+        if response.method == "POST" and status == 400 and body.startswith(_GO_UNKNOWN_METHOD):
+            return self.upstream.failure("method_not_found", what + ".")
         if response.method == "POST":
             failure = self.upstream.failure("upstream_refused", what + ".", status=status)
             failure.unsent = status in (404, 410)
@@ -139,6 +152,17 @@ class UpstreamClient:
         sent = [*self._secrets, *(content for _, content in credentials.headers), *re.split(r"[;=]", cookies)]
         sent += [pair.partition("=")[2] or pair for pair in f"{url.raw_query_string}&{credentials.query}".split("&")]
         return sent + [part for part in url.raw_parts if part not in self.upstream.url.raw_parts]
+
+
+def _seconds_until(retry_after: str) -> int:
+    """The header holds seconds or a date. 0 if it holds neither."""
+    try:
+        seconds = (
+            int(retry_after) if retry_after.isdigit() else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )
+    except ValueError:
+        return 0
+    return max(0, min(round(seconds), _LONGEST_RETRY_AFTER))
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
