@@ -69,7 +69,8 @@ class Failure(Exception):
         return self.reason in ("unauthorized", "forbidden", "upstream_unauthorized")
 
     def as_error(self) -> dict[str, object]:
-        return {"code": self.code, "message": str(self), "data": {"reason": self.reason, **self.data}}
+        waiting = {"retryAfter": self.retry_after} if self.retry_after else {}
+        return {"code": self.code, "message": str(self), "data": {"reason": self.reason, **self.data, **waiting}}
 
 
 class UsageError(Exception):

@@ -90,6 +90,7 @@ class Settings:
     max_sessions: int = _setting(100_000, "Limits", "Sessions, with or without a connection.")
     max_calls: int = _setting(1000, "Limits", "Calls in flight for one session or caller.")
     max_channels_per_caller: int = _setting(64, "Limits", "Connections for one caller without a session.", own=True)
+    max_parallel: int = _setting(0, "Limits", "Calls at one time on a connection; 0 is any number.", own=True)
 
     connect_timeout: float = _setting(
         10, "Time", "Wait for a stream, for its handshake, and for a restarting server.", own=True
@@ -160,7 +161,7 @@ def _problem(name: str, content: Any) -> str | None:
     if name == "port":
         return None if 0 <= content <= 65535 else "must be between 0 and 65535"
     if isinstance(content, int | float):
-        least = 0 if name == "drain_timeout" else 0.001
+        least = 0 if name in ("drain_timeout", "max_parallel") else 0.001
         return None if least <= content < 1e15 else "must be a positive number"
     if name == "host" and not _is_web_url(f"http://[{content}]" if ":" in content else f"http://{content}"):
         return "must be an address or a host name"

@@ -27,7 +27,19 @@ LAYERS = [
 ]
 # All that `core/` and `wire/` may import from outside themselves. Nothing here waits, or knows the time.
 PURE = {
-    *("base64", "binascii", "bisect", "codecs", "collections", "dataclasses", "enum", "functools", "hashlib", "heapq"),
+    *(
+        "ast",
+        "base64",
+        "binascii",
+        "bisect",
+        "codecs",
+        "collections",
+        "dataclasses",
+        "enum",
+        "functools",
+        "hashlib",
+        "heapq",
+    ),
     *("hmac", "itertools", "json", "math", "msgspec", "random", "re", "secrets", "typing", "urllib.parse", "yarl"),
     *("bridge.core", "bridge.errors", "bridge.logs", "bridge.settings", "bridge.wire"),
 }

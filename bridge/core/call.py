@@ -13,11 +13,13 @@ from bridge.core.connection import Confirm, Connection, Post, ignore
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.wire import stateless
+from bridge.wire import mend, rawjson, stateless
+from bridge.wire import message as jsonrpc
 from bridge.wire.large import Encoded
 from bridge.wire.message import Message, Outcome
 
 _GATEWAY_STATUSES = (502, 504)
+PING = Message(rawjson.members(jsonrpc.notification("ping", id=1)))
 
 
 class CallState(IntEnum):
@@ -37,7 +39,7 @@ _MOVES = {
     WAITING: {POSTING, ENDED},
     POSTING: {RUNNING, PAUSED, IN_DOUBT, WAITING, ENDED},
     RUNNING: {PAUSED, IN_DOUBT, WAITING, ENDED},
-    PAUSED: {RUNNING, IN_DOUBT, ENDED},
+    PAUSED: {RUNNING, IN_DOUBT, WAITING, ENDED},
     IN_DOUBT: {WAITING, ENDED},
 }
 
@@ -85,6 +87,10 @@ class Call:
 
     state = NEW
     translated = False  # it is of revision 2026-07-28, whose additions the server must not see
+    as_task = False  # the server runs its tool only as a task, which the client knows nothing of
+    task_id: Raw | None = None  # once that has begun. The call then waits for `tasks/result`
+    progress_id = 0  # its id before that
+    left: Callable[["Call"], None] | None = None  # tells its conversation that it has ended
     id = 0  # towards the server, where it is also the progress token
     table: dict[int, "Call"] | None = None  # its conversation's calls
     connection: Connection | None = None  # where it was last sent
@@ -99,7 +105,7 @@ class Call:
         self, upstream: Upstream, message: Message, credentials: Credentials, sink: Sink, goal: Goal = RESPONSE
     ) -> None:
         self.upstream = upstream
-        self.message = message
+        self.message = message = mend.from_client(message, upstream.note_mending)
         self.method = message.method
         self.credentials = credentials
         self.sink = sink
@@ -116,8 +122,12 @@ class Call:
 
     def encode(self) -> Encoded:
         message = self.message
+        if self.task_id:
+            return jsonrpc.notification("tasks/result", {"taskId": self.task_id}, id=self.id)
         if self.translated:
             params = stateless.plain_params(message, self.id if self.token else 0)
+            if self.as_task:
+                params["task"] = {}
         elif self.token:
             params = {**message.params, "_meta": {**message.meta, "progressToken": self.id}}
         else:
@@ -135,6 +145,7 @@ class Call:
     def send(self, connection: Connection, posted: Confirm) -> None:
         self.move(POSTING)
         self.connection, self.post = connection, connection.post(self.encode(), self.credentials, posted)
+        self.upstream.broadcasts.sent.append((self.id, connection.id))
         if self.goal is ACCEPTANCE:
             self._allow(self.upstream.settings.connect_timeout)
 
@@ -171,7 +182,9 @@ class Call:
         self.timer = clock.at(min(clock.now + seconds, self.deadline), lambda: resolve(self))
 
     def start_over(self) -> None:
-        """It is to be sent a second time, by the deadline that it has."""
+        """It is to be sent a second time, or to ask for its task's result, by the deadline that it has."""
+        if self.state is PAUSED:
+            self.deadline = self.upstream.clock.now + self.time_left
         if self.post:
             self.post.abort()
         self.move(WAITING)
@@ -197,6 +210,12 @@ class Call:
             budget.charge(share, size)
             self.release_request = partial(budget.release, share, size)
 
+    def refuse(self, failure: Failure) -> None:
+        """End it before any conversation has taken it."""
+        if self.state is NEW:
+            self.upstream.note_refusal(failure)
+            self.end(failure)
+
     def end(self, outcome: Outcome) -> None:
         if self.state is ENDED:
             return
@@ -216,6 +235,8 @@ class Call:
                 self._count(outcome)
         sink, self.sink = self.sink, _NOBODY  # else the two would keep each other, and the message, alive
         sink.ended(self, outcome)
+        if self.left:
+            self.left(self)
 
     def _count(self, outcome: Outcome) -> None:
         upstream = self.upstream

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
+from bridge.core.broadcast import Fate
 from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
+from bridge.wire import mend, rawjson
 from bridge.wire import message as jsonrpc
 from bridge.wire.large import Encoded
 from bridge.wire.message import Message, Outcome
@@ -21,6 +24,9 @@ Confirm = Callable[[Failure | None], object]
 
 # After the reply to one of the bridge's own requests, its POST may still bring a cookie, or prove the POST URL.
 _POST_LINGER = 1.0
+# Some servers send noise that looks like an answer without an id. The true answer gets this long to follow it.
+STRAY_GRACE_SECONDS = 0.1
+_NOTIFICATION_REPLY_SECONDS = 10.0
 # Pongs and refusals that wait to be sent on one connection, and how many are sent at one time.
 MAX_OWN_REPLIES, _REPLIES_AT_ONCE = 1000, 4
 
@@ -90,8 +96,12 @@ class Post:
         if confirm is None:
             return
         self.timer.cancel()
+        connection, credentials = self.connection, self.credentials
         if failure is None:
-            self.connection.credentials = self.credentials.untraced() if self.credentials.trace else self.credentials
+            connection.credentials = credentials.untraced() if credentials.trace else credentials
+            connection.accepted_at = connection.upstream.clock.now
+        elif failure.reason == "unauthorized" and credentials == connection.credentials:
+            connection.accepted_at = -math.inf
         confirm(failure)
 
     def abort(self) -> None:
@@ -113,7 +123,13 @@ class User(Protocol):
     def received(self, connection: "Connection", message: Message) -> None:
         """A notification or a request."""
 
-    def replied(self, request_id: int, outcome: Outcome) -> None: ...
+    def has_call_in_flight(self) -> bool: ...
+
+    def replied(self, connection: "Connection", request_id: int, outcome: Outcome) -> bool:
+        """Whether it has such a call."""
+
+    def strayed(self, outcome: Outcome) -> None:
+        """An answer has come that names no call."""
 
     def closed(self, connection: "Connection", previous: ConnectionState) -> None: ...
 
@@ -128,12 +144,15 @@ class Connection:
 
     def __init__(self, upstream: Upstream, user: User | None, credentials: Credentials) -> None:
         self.upstream = upstream
+        self.id = upstream.core.new_id()
         self.user = user
         self.share = user.share if user else 0
         self.credentials = credentials  # the latest that the upstream accepted
         self.state = REQUESTED
         self.failure: Failure | None = None  # why it is closing or closed
         self.heard = 0  # messages so far
+        self.accepted_at = -math.inf  # when the upstream last took `credentials`, unless it has refused them since
+        self._notified, self._notified_at = 0, 0.0
         self.opened_at = 0.0
         self.cancelled_at = -math.inf  # when it last carried a cancel
         self.checking = False  # whether it is dead: see `liveness`
@@ -161,6 +180,8 @@ class Connection:
         self._opened = opened
         self._timer = core.clock.after(self.upstream.settings.connect_timeout, self._never_opened)
         core.orders.append(Open(self))
+        if self.user:
+            self.upstream.calling[self.id] = self.user.has_call_in_flight
 
     def post(self, body: Encoded, credentials: Credentials, confirm: Confirm) -> Post:
         """The caller sets the deadline, since a POST may block until its tool ends."""
@@ -186,6 +207,7 @@ class Connection:
             finished(self.upstream.failure("upstream_timeout", f"held a POST for {timeout:g} s (--connect-timeout)."))
 
         self._deliveries += 1
+        self.note_notification()
         post = self.post(body, self.credentials if credentials is None else credentials, finished)
         post.timer = post.timer or self.upstream.clock.after(timeout, expired)
 
@@ -222,6 +244,7 @@ class Connection:
 
         def replied(outcome: Outcome) -> None:
             nonlocal early_reply, timer
+            outcome = self.mended(method, outcome)
             if isinstance(outcome, Failure) or post.confirm is None:
                 end(outcome)
             elif early_reply is None:
@@ -237,6 +260,7 @@ class Connection:
             end(upstream.failure("upstream_timeout", what))
 
         self._requests[request_id] = replied
+        upstream.broadcasts.sent.append((request_id, self.id))
         timer = upstream.clock.after(timeout, expired)
         post = self.post(jsonrpc.notification(method, params, id=request_id), credentials, posted)
 
@@ -277,16 +301,18 @@ class Connection:
 
     def received(self, message: Message) -> None:
         if not message.method:
-            usable = "result" in message.fields or message.error
-            self._replied(message.id, message if usable else self.upstream.malformed())
+            if message.id and message.id != b'""':
+                self._replied(message.id, message)
+            elif ("result" in message.fields or "error" in message.fields) and not self._answers_notification(message):
+                self._stray(message)
             return
         self.heard += 1
         if self.failure:
             return
         if message.method == "ping" and message.id:
             self.reply_itself(jsonrpc.result(message.id, {}))
-        elif self.user:
-            self.user.received(self, message)
+        elif self.user and (not self.upstream.broadcasts.proven or self._is_mine(message)):
+            self.user.received(self, mend.from_server(message, self.upstream.note_mending))
 
     def received_unusable(self, raw_id: bytes, is_request: bool | None, failure: Failure) -> None:
         """A message cannot be passed on. Nobody is left waiting for it."""
@@ -297,6 +323,23 @@ class Connection:
                 self.reply_itself(jsonrpc.error(raw_id, failure))
         elif raw_id:
             self._replied(raw_id, failure)
+        elif is_request is not None:
+            self._stray(failure)
+
+    def complaint(self, reason: str, what: str, said: bytes) -> Failure:
+        """It quotes the server, unless callers share the connection and the words may be another's."""
+        if self.user and self.user.shared:
+            log.warning("unusable reply", upstream=self.upstream.label, said=self.excerpt(said))
+            return self.upstream.failure(reason, f"{what}. The bridge's log has its words.")
+        return self.upstream.failure(reason, f"{what}: {self.excerpt(said)}")
+
+    def mended(self, method: str, reply: Outcome) -> Outcome:
+        if isinstance(reply, Failure):
+            return reply
+        try:
+            return mend.response(method, reply, self.upstream.note_mending)
+        except mend.UnusableError as why:
+            return self.complaint("reply_malformed", f"sent a reply that cannot be used, as {why}", _start_of(reply))
 
     def close(self, failure: Failure) -> None:
         """The stream has ended, could not be opened, or is no longer wanted."""
@@ -307,6 +350,7 @@ class Connection:
         self.failure = failure
         self._timer.cancel()
         core.connections.remove(self)
+        self.upstream.calling.pop(self.id, None)
         core.orders.append(Close(self))
         if self.user:
             self.user.closed(self, previous)
@@ -319,12 +363,55 @@ class Connection:
     def _replied(self, raw_id: bytes, outcome: Outcome) -> None:
         request_id = jsonrpc.our_id(raw_id)
         if not request_id:
-            return  # a heartbeat, or an error with a null id
+            return  # a heartbeat, or the reply to a client that is not the bridge's
         self.heard += 1
         if request_id in self._requests:
             self._requests[request_id](outcome)
+        elif not (self.user and self.user.replied(self, request_id, outcome)):
+            self.upstream.broadcasts.unexpected_reply(request_id, self.id)
+
+    def _answers_notification(self, reply: Message) -> bool:
+        """Some servers answer a notification, with a null id. Each that was sent lately excuses one such reply."""
+        code = rawjson.value(rawjson.members_or_none(reply.error).get("code"))
+        lately = self.upstream.clock.now - self._notified_at < _NOTIFICATION_REPLY_SECONDS
+        if excused := lately and self._notified > 0 and (not reply.error or code in (-32600, -32601)):
+            self._notified -= 1
+        return excused
+
+    def note_notification(self) -> None:
+        now = self.upstream.clock.now
+        self._notified = self._notified * (now - self._notified_at < _NOTIFICATION_REPLY_SECONDS) + 1
+        self._notified_at = now
+
+    def _stray(self, outcome: Outcome) -> None:
+        """An answer that names no request."""
+        if self.upstream.broadcasts.proven and self._calling() not in ([self.id], []):
+            return
+        if isinstance(outcome, Message):
+            if "result" in outcome.fields and not outcome.error:
+                outcome = self.complaint("reply_malformed", "sent a result without an id", _start_of(outcome))
+            elif self.user and self.user.shared:
+                outcome = self.complaint("upstream_refused", "sent an error without an id", _start_of(outcome))
+            else:
+                outcome = self.mended("", outcome)
+        if self.state is HANDSHAKE and len(self._requests) == 1:
+            (request_id,) = self._requests
+            self.upstream.clock.after(STRAY_GRACE_SECONDS, lambda: self._requests.get(request_id, ignore)(outcome))
         elif self.user:
-            self.user.replied(request_id, outcome)
+            self.user.strayed(outcome)
+
+    def _calling(self) -> list[int]:
+        return [connection_id for connection_id, has_call in self.upstream.calling.items() if has_call()]
+
+    def _is_mine(self, message: Message) -> bool:
+        """At a server that sends every message to every stream."""
+        if not message.id and message.method != "notifications/message":
+            return True
+        fate = self.upstream.broadcasts.fate(message.encode(), self.id, self._calling())
+        if fate is Fate.REFUSE and message.id:
+            text = "the server sends every message to every stream, so the bridge cannot tell whom to ask"
+            self.reply_itself(jsonrpc.error(message.id, Failure("client_unavailable", text)))
+        return fate is Fate.DELIVER
 
     def _never_opened(self) -> None:
         upstream, began = self.upstream, self.state is AWAITING_ENDPOINT
@@ -334,3 +421,9 @@ class Connection:
             f"a proxy in between may be buffering or compressing the stream. {upstream.advice}"
         )
         self.close(upstream.failure(reason, what))
+
+
+def _start_of(message: Message) -> bytes:
+    return b"{%b}" % b",".join(
+        b'"%b":%b' % (key[:40].encode(), bytes(memoryview(raw)[:1000])) for key, raw in islice(message.fields.items(), 8)
+    )

@@ -1,5 +1,6 @@
 """One client's talk with an upstream, over as many connections as it takes."""
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
@@ -14,6 +15,7 @@ from bridge.core.call import (
     CONNECTION,
     ENDED,
     IN_DOUBT,
+    PING,
     POSTING,
     RESPONSE,
     WAITING,
@@ -24,15 +26,16 @@ from bridge.core.call import (
 )
 from bridge.core.caller import Caller, Credentials
 from bridge.core.clock import NO_TIMER
-from bridge.core.connection import CLOSING, READY, Confirm, Connection, ConnectionState
+from bridge.core.connection import CLOSING, READY, Confirm, Connection, ConnectionState, ignore
 from bridge.core.handshake import Greeting, Handshake, Setup
 from bridge.core.question import Question, Questions
+from bridge.core.strays import Strays
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.wire import message as jsonrpc
-from bridge.wire import revisions
-from bridge.wire.message import Message, Outcome
+from bridge.wire import rawjson, revisions
+from bridge.wire.message import EMPTY_RESULT, Message, Outcome
 
 # Some servers hold a POST open until the tool ends. If one breaks after this many seconds,
 # assume that the tool is running, and wait for the stream.
@@ -43,6 +46,8 @@ _POST_GRACE_SECONDS = 0.25
 _STEADY_SECONDS = 10.0
 # How long a client in a hurry waits for an upstream that is restarting.
 _HASTY_SECONDS = 0.5
+# Credentials that the upstream has not seen for this long may have expired.
+_VOUCH_SECONDS = 30.0
 _STATE_LOST = "mcp-sse-bridge reconnected to the server. Any state that the server kept for this session is gone."
 _NOTHING = Message({})
 
@@ -92,6 +97,9 @@ class Conversation:
 
     shared = False  # by several callers
     hasty = False  # its client would not wait long for its first connection and its lists
+    _running: tuple[Call, ...] = ()  # those that count against --max-parallel
+    _strays: Strays | None = None
+    _told_to_wait: tuple[Failure, float] | None = None  # the refusal of a stream, and the end of its Retry-After
     _making_way = NO_TIMER  # while clients that seem to have left may yet come back
 
     def __init__(self, upstream: Upstream, audience: Audience, setup: Setup, caller: Caller) -> None:
@@ -126,6 +134,15 @@ class Conversation:
         """The latest that the upstream accepted."""
         return self.connection.credentials if self.connection else self._credentials
 
+    def vouches_for(self, credentials: Credentials) -> bool:
+        """The upstream has accepted them lately, so the bridge may answer for it. A token can expire at any time."""
+        connection = self.connection
+        if not credentials or connection is None:
+            return not credentials
+        age = self.upstream.clock.now - connection.accepted_at
+        # A ping deadlocks `mcp` 1.2 while that awaits an answer, so then only a refusal counts.
+        return credentials == connection.credentials and age < (math.inf if self.questions.open else _VOUCH_SECONDS)
+
     # From the client.
 
     def start(self, call: Call) -> None:
@@ -152,7 +169,10 @@ class Conversation:
 
     def cancel(self, call: Call, failure: Failure, original: Message | None = None) -> None:
         """End a call with `failure`, and tell the server if it may have the call."""
-        if call.state is not ENDED and call.connection and call.may_have_run and call.goal is RESPONSE:
+        if call.state is not ENDED and call.connection and call.task_id:
+            timeout = self.upstream.settings.connect_timeout
+            call.connection.request("tasks/cancel", {"taskId": call.task_id}, call.credentials, timeout, ignore)
+        elif call.state is not ENDED and call.connection and call.may_have_run and call.goal is RESPONSE:
             notice = original or Message.of("notifications/cancelled", {"reason": failure.reason})
             liveness.forward_cancel(call.connection, notice.encode_params(requestId=call.id), self._post_waiting)
         call.end(failure)
@@ -170,6 +190,8 @@ class Conversation:
         if self.state is _State.IDLE and self.audience.listening and not self._reconnect_timer:
             # It backs off across connections too: at some servers, each new one ends the one before.
             delay = self.upstream.core.backoff(self._failures, 0.1, 10)
+            if self._told_to_wait:
+                delay = max(delay, self._told_to_wait[1] - self.upstream.clock.now)
             self._reconnect_timer = self.upstream.clock.after(delay, partial(self.upstream.outage.queue, self))
 
     def disconnect(self) -> None:
@@ -208,6 +230,10 @@ class Conversation:
         if self.state not in (_State.IDLE, _State.RESTING):
             return
         upstream, clock = self.upstream, self.upstream.clock
+        if self._told_to_wait and clock.now < self._told_to_wait[1]:
+            for call in self._waiting():
+                call.end(self._told_to_wait[0])
+            return
         upstream.outage.reconnected(self)
         all_gone_at = upstream.departures.make_way(self.identity, clock.now)
         handshake, patience = self._new_handshake(credentials), upstream.settings.connect_timeout
@@ -244,6 +270,8 @@ class Conversation:
         if isinstance(outcome, Failure):
             self._move(_State.RESTING if outcome.about_credentials else _State.IDLE)
             self._failures += 1
+            if outcome.retry_after:
+                self._told_to_wait = outcome, self.upstream.clock.now + outcome.retry_after
             for call in self._waiting():
                 if handshake.speaks_for(call.credentials, outcome):
                     call.end(outcome)
@@ -316,8 +344,13 @@ class Conversation:
         else:
             self._connect(call.credentials)
 
+    def _send_again(self, call: Call) -> None:
+        del self.calls[call.id]
+        call.start_over()
+        self._send(call)
+
     def _post_waiting(self) -> None:
-        for call in list(self.calls.values()):
+        for call in list(self.calls.values()) if self.state is _CONNECTED else ():
             if call.state is WAITING and self.connection and self.connection.state is READY:
                 self._post(call, self.connection)
 
@@ -325,16 +358,41 @@ class Conversation:
         assert self.greeting is not None
         if self._making_way.action and call.method in revisions.MAY_ASK:
             return
+        if call.goal is CONNECTION and not self.vouches_for(call.credentials):
+            call.goal, call.message = ACCEPTANCE, PING
         if call.goal is CONNECTION:
             call.end(_NOTHING)
+        elif call.goal is RESPONSE and call.method.startswith("notifications/"):
+            self._post_without_id(call, connection)
         elif revisions.INTRODUCED_IN.get(call.method, "") > self.greeting.revision:
             text = f"{call.method} belongs to a later revision than the server's"
             call.end(Failure("method_not_found", text) if call.goal is RESPONSE else _NOTHING)
         elif call.method == "resources/subscribe" and not self.setup.has_room_for(call.message):
             call.end(Failure("invalid_params", "the subscribed URIs would exceed 256 KiB"))
-        else:
+        elif not self.upstream.settings.max_parallel or self._takes_turn(call):
+            if not call.message.id:
+                connection.note_notification()
             call.send(connection, partial(self._posted, call))
             self.upstream.core.connections.touch(connection)
+
+    def _post_without_id(self, call: Call, connection: Connection) -> None:
+        """Some clients give a notification an id, at which an old Python server would end its stream."""
+        self.upstream.note_mending("a client's notification has an id")
+        if call.method not in ("notifications/initialized", "notifications/cancelled"):
+            connection.deliver(jsonrpc.notification(call.method, call.message.fields.get("params")), call.credentials)
+        call.end(EMPTY_RESULT)
+
+    def _takes_turn(self, call: Call) -> bool:
+        """Under --max-parallel. Pings and notifications never wait."""
+        if call.goal is RESPONSE and call.method != "ping" and call not in self._running:
+            if len(self._running) >= self.upstream.settings.max_parallel:
+                return False
+            self._running, call.left = (*self._running, call), self._free_turn
+        return True
+
+    def _free_turn(self, call: Call) -> None:
+        self._running = tuple(other for other in self._running if other is not call)
+        self._post_waiting()
 
     def _posted(self, call: Call, failure: Failure | None) -> None:
         call.post = None
@@ -385,9 +443,7 @@ class Conversation:
         assert failure is not None
         harmless = call.method in revisions.READS and bool(loss or call.may_have_run)
         if call.repeatable and (failure.unsent or harmless):
-            del self.calls[call.id]
-            call.start_over()
-            self._send(call)
+            self._send_again(call)
         elif call.may_have_run:
             text = f"{failure} The request may or may not have run."
             self.cancel(call, Failure(failure.reason, text, **failure.data))
@@ -406,13 +462,37 @@ class Conversation:
 
     # From the server.
 
-    def replied(self, request_id: int, outcome: Outcome) -> None:
+    def has_call_in_flight(self) -> bool:
+        return any(call.connection and call.goal is RESPONSE for call in self.calls.values())
+
+    def replied(self, connection: Connection, request_id: int, outcome: Outcome) -> bool:
         call = self.calls.get(request_id)
         if call is None:
-            return
-        if (call.token or call.method in revisions.SETTERS) and isinstance(outcome, Message) and not outcome.error:
-            self._remember(call)
+            return False
+        if self._strays:
+            self._strays.answered(call)
+        outcome = connection.mended(call.method, outcome)
+        if (call.token or call.as_task or call.method in revisions.SETTERS) and isinstance(outcome, Message):
+            if call.as_task and self._follow_task(call, outcome):
+                return True
+            if not outcome.error:
+                self._remember(call)
         call.end(outcome)
+        return True
+
+    def strayed(self, outcome: Outcome) -> None:
+        self._strays = self._strays or Strays(self.upstream.clock)
+        self._strays.add(outcome, list(self.calls.values()))
+
+    def _follow_task(self, call: Call, reply: Message) -> bool:
+        task = rawjson.members_or_none(rawjson.members_or_none(reply.fields.get("result")).get("task"))
+        if "taskId" not in task or not call.connection:
+            return False
+        call.as_task, call.task_id, call.progress_id = False, task["taskId"].copy(), call.id
+        self._send_again(call)
+        if self.questions.open:
+            call.pause()
+        return True
 
     def _remember(self, call: Call) -> None:
         if call.method in revisions.SETTERS:
@@ -435,7 +515,8 @@ class Conversation:
 
     def _progress(self, message: Message) -> None:
         token = jsonrpc.our_id(message.params.get("progressToken"))
-        if call := self.calls.get(token):
+        tasks = (call for call in self.calls.values() if call.task_id and call.progress_id == token)
+        if call := self.calls.get(token) or next(tasks, None):
             call.heard_progress()
             if call.token:
                 call.sink.progressed(message.encode_params(progressToken=call.token))

@@ -20,7 +20,7 @@ from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
-from bridge.wire.message import Message
+from bridge.wire.message import Message, Outcome
 
 _JWT = re.compile(r"(?:\w+ +)?[\w-]+\.([\w-]+)\.[\w-]*", re.ASCII)
 # A client that closes an expired socket opens the next within this time.
@@ -98,8 +98,8 @@ class CookieSession(Session):
         return None
 
     def run(self, request: SessionlessRequest) -> None:
-        def ended(_: object) -> None:
-            del self.lane.requests[request]
+        def ended(outcome: Outcome) -> None:
+            self.lane.finished(request, outcome)
             if self.conversation.greeting:
                 self._keeper.used(self, for_calls=True)
             elif not (self.conversation.had_connection or self.conversation.calls or self.lane.watchers):
@@ -107,7 +107,7 @@ class CookieSession(Session):
 
         self.touch()
         if refusal := self._refusal(len(self.lane.requests) + len(self.lane.watchers)):
-            request.call.end(refusal)
+            request.call.refuse(refusal)
         else:
             request.on_end = ended
             self.lane.run(request)

@@ -69,13 +69,17 @@ class Setup:
 class Greeting:
     """An upstream's result for `initialize`."""
 
-    __slots__ = ("raw", "revision", "server_info")
+    __slots__ = ("raw", "revision", "runs_tasks", "server_info")
 
     def __init__(self, result: Raw) -> None:
         self.raw = result.copy()
         members = self.members
         self.revision = rawjson.text(members.get("protocolVersion")) or revisions.OLDEST
         self.server_info = members.get("serverInfo")
+        declared = members
+        for key in ("capabilities", "tasks", "requests", "tools"):
+            declared = rawjson.members_or_none(declared.get(key))
+        self.runs_tasks = "call" in declared
 
     @property
     def members(self) -> rawjson.Members:
@@ -256,7 +260,8 @@ class Handshake:
         self._wait_or_fail(failure)
 
     def _wait_or_fail(self, failure: Failure) -> None:
-        if self._upstream.restarting and self._upstream.clock.now < self._deadline < math.inf:
+        patient = self._upstream.clock.now + failure.retry_after < self._deadline < math.inf
+        if self._upstream.restarting and patient:
             self._await_turn()
         else:
             self._finish(failure)

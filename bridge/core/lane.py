@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from bridge.core.call import ENDED, NEW
 from bridge.core.caller import Caller, Credentials
+from bridge.core.catalog import Catalog
 from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.conversation import Conversation, ConversationState
 from bridge.core.handshake import Greeting, Setup
@@ -16,7 +17,7 @@ from bridge.core.question import Question
 from bridge.core.sessionless import SessionlessRequest
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
-from bridge.wire import rawjson, revisions
+from bridge.wire import rawjson, revisions, tools
 from bridge.wire.message import Message, Outcome
 
 # The Python SDK gives up after ten rounds, so a call that has had this many is the last choice for a question.
@@ -57,6 +58,7 @@ class Lane:
         self.common = common  # to many callers, so that no log or question can be attributed
         self.conversation = Conversation(upstream, self, setup, caller)
         self.conversation.shared = common
+        self.catalog = Catalog(self.conversation)
         self.requests: dict[SessionlessRequest, None] = {}
         self.watchers: dict[Watcher, None] = {}
         self.users = 0
@@ -79,44 +81,70 @@ class Lane:
         return not (self.pinned or self.watchers)
 
     def run(self, request: SessionlessRequest) -> None:
-        """Start a request's call, once the server sends logs of the level that it wants."""
+        """Start a request's call, once the server sends logs of its level, and the tool's traits are known."""
         request.conversation, self.requests[request] = self.conversation, None
         request.shares_questions = self.private
-        if (
-            request.level
-            and (self.reserved or self.private)
-            and not _includes(self.conversation.setup.level, request.level)
-        ):
-            self._set_level_and_start(request)
+        if request.profile and (self._lacks_catalog(request) or (request.level and self._lacks_level(request))):
+            self._prepare(request)
         else:
-            self.conversation.start(request.call)
+            self._start(request)
         if self._held and request.call.method in revisions.MAY_ASK:
             for question in list(self._held):
                 self._held.pop(question).cancel()
                 self.questioned(question)
 
-    def _set_level_and_start(self, request: SessionlessRequest) -> None:
+    def _lacks_level(self, request: SessionlessRequest) -> bool:
+        wanted = request.level and (self.reserved or self.private)
+        return bool(wanted) and not _includes(self.conversation.setup.level, request.level)
+
+    def _lacks_catalog(self, request: SessionlessRequest) -> bool:
+        """Without a greeting it cannot be told whether the server has tasks."""
+        greeting = self.conversation.greeting
+        matters = request.param_headers or greeting is None or greeting.runs_tasks
+        return bool(matters) and not self.catalog.complete and request.call.method == "tools/call"
+
+    def _prepare(self, request: SessionlessRequest) -> None:
         conversation, call = self.conversation, request.call
-        level = min((each.level for each in self.requests if each.level), key=revisions.LOG_LEVELS.index)
 
         def greeted(outcome: Greeting | Failure) -> None:
-            if isinstance(outcome, Greeting) and outcome.declares("logging"):
-                self._set("logging/setLevel", {"level": level}, call.credentials, level_set)
-            else:
-                go_on(outcome)
-
-        def level_set(outcome: bool | Failure) -> None:
-            if not isinstance(outcome, Failure):
-                conversation.setup.level = level  # also if it was refused, so that it is not asked for with every call
-            go_on(outcome)
-
-        def go_on(outcome: object) -> None:
             if isinstance(outcome, Failure):
-                call.end(outcome)
-            elif call.state is NEW:
-                conversation.start(call)
+                call.refuse(outcome)
+            elif call.state is NEW and self._lacks_level(request) and outcome.declares("logging"):
+                level = min((each.level for each in self.requests if each.level), key=revisions.LOG_LEVELS.index)
+                self._set("logging/setLevel", {"level": level}, call.credentials, partial(level_set, level))
+            else:
+                list_tools()
+
+        def level_set(level: str, outcome: bool | Failure) -> None:
+            if isinstance(outcome, Failure):
+                call.refuse(outcome)
+            else:
+                conversation.setup.level = level  # also if it was refused, so that it is not asked for with every call
+                list_tools()
+
+        def list_tools() -> None:
+            if call.state is NEW and self._lacks_catalog(request):
+                self.catalog.fetch(call.credentials, partial(self._start, request))
+            else:
+                self._start(request)
 
         conversation.greet(call.credentials, greeted)
+
+    def _start(self, request: SessionlessRequest) -> None:
+        call, greeting = request.call, self.conversation.greeting
+        if self.catalog.traits and request.profile and call.method == "tools/call" and greeting:
+            params = call.message.params
+            if traits := self.catalog.traits.get(rawjson.text(params.get("name"))):
+                call.as_task = traits.needs_task and greeting.runs_tasks
+                if mismatch := tools.header_mismatch(traits, params.get("arguments"), request.param_headers or {}):
+                    call.refuse(mismatch)
+        if call.state is NEW:
+            self.conversation.start(call)
+
+    def finished(self, request: SessionlessRequest, outcome: Outcome) -> None:
+        del self.requests[request]
+        if request.call.method == "tools/list":
+            self.catalog.learn(request.call.message, outcome)
 
     def subscribe(self, uri: Raw, credentials: Credentials, done: Callable[[bool | Failure], object]) -> None:
         self._set("resources/subscribe", {"uri": uri}, credentials, done)
@@ -179,6 +207,8 @@ class Lane:
 
     def notified(self, message: Message) -> None:
         if message.method in revisions.LIST_CHANGES.values():
+            for lane in self.siblings if message.method == revisions.LIST_CHANGES["tools"] else ():
+                lane.catalog.forget()
             for watcher in [watcher for lane in self.siblings for watcher in lane.watchers]:
                 watcher.changed(message)
         elif message.method == "notifications/resources/updated":

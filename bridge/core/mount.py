@@ -41,6 +41,7 @@ class Mount:
         profile: stateless.Profile | None,
         form: Form,
         reader: Reader,
+        param_headers: dict[str, str] | None = None,
     ) -> Stream:
         """Without a `profile`, the requests are of 2025, under --sessions never."""
         stream = Stream(Buffer(self.upstream, caller.share), [request.id for request in requests], form)
@@ -51,7 +52,7 @@ class Mount:
                 stream.respond(request.id, Failure("method_not_found", text))
             else:
                 runner = session if isinstance(session, CookieSession) else self.pool
-                runner.run(SessionlessRequest(request, caller, stream, self.parking, profile))
+                runner.run(SessionlessRequest(request, caller, stream, self.parking, profile, param_headers))
         return stream
 
     def resume(self, retry: Message, caller: Caller, session: Session | None, form: Form, reader: Reader) -> Stream:

@@ -97,12 +97,11 @@ class Pool:
             if isinstance(lane, Lane):
                 lane.run(request)
             else:
-                self.upstream.note_refusal(lane)
-                call.end(lane)
+                call.refuse(lane)
 
         def ended(outcome: Outcome) -> None:
             if lane := loan.lane:
-                del lane.requests[request]
+                lane.finished(request, outcome)
                 # A call that was cut short may yet log or ask something, which the next would take for its own.
                 cut_short = isinstance(outcome, Failure) and call.may_have_run
                 if cut_short and lane.reserved and call.connection is lane.conversation.connection:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import structs
 
-from bridge.core.call import Call, Goal
+from bridge.core.call import PING, Call, Goal
 from bridge.core.caller import NO_CREDENTIALS, Caller, Credentials
 from bridge.core.connection import Confirm, ignore
 from bridge.core.conversation import Conversation
@@ -20,7 +20,7 @@ from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.wire import message as jsonrpc
-from bridge.wire import programs, rawjson, revisions
+from bridge.wire import programs, rawjson, revisions, server_errors
 from bridge.wire.event_id import EventId
 from bridge.wire.message import Message, Outcome
 
@@ -106,7 +106,7 @@ class Session:
         return structs.replace(caller, credentials=replace(caller.credentials, query=self._query))
 
     def check_credentials(self, credentials: Credentials, messages: list[Message], done: Confirm) -> GiveUp | None:
-        """Changed credentials must satisfy the upstream before they get anything that the session holds."""
+        """Changed or stale credentials must satisfy the upstream before they get anything that the session holds."""
         if credentials.strength < self._strength:
             failure = Failure("unauthorized", "the session was opened with credentials, and this request has none")
             failure.challenge = "Bearer"
@@ -118,14 +118,13 @@ class Session:
 
         def judged(outcome: Outcome) -> None:
             if isinstance(outcome, Failure):
-                done(outcome)
+                done(outcome if outcome.about_credentials or credentials != self.trusted else None)
             else:
                 self.trusted = credentials
                 done(None)
 
         self.touch()
-        ping = Message(rawjson.members(jsonrpc.notification("ping", id=1)))
-        return self.conversation.request(ping, credentials, judged, Goal.ACCEPTANCE)
+        return self.conversation.request(PING, credentials, judged, Goal.ACCEPTANCE)
 
     # From the client.
 
@@ -155,7 +154,7 @@ class Session:
         self._keeper.used(self, for_calls=True)
         call = Call(self.upstream, request, credentials, _Reply(self, stream, judged))
         if refusal := self._refusal(len(self.outbox.calls)):
-            call.end(refusal)
+            call.refuse(refusal)
         else:
             self.outbox.calls[call] = stream
             if stream.unanswered is not None:
@@ -339,6 +338,8 @@ class _Reply:
         # On the old transport no POST waits for the end of a cancelled call.
         unwanted = failure and failure.reason == "cancelled" and self._session.transport == OLD_TRANSPORT
         if not (denied or unwanted):
+            if isinstance(outcome, Message) and outcome.error:
+                outcome = server_errors.for_session(outcome, self._session.revision)
             self._stream.respond(call.message.id, outcome)
         self._session.call_ended(call)
 

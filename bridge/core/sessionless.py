@@ -15,7 +15,7 @@ from bridge.core.question import Question
 from bridge.core.stream import Event, Kind, Stream
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, revisions, stateless
+from bridge.wire import rawjson, revisions, server_errors, stateless
 from bridge.wire.message import Message, Outcome
 
 # Questions that come this close together share a round.
@@ -44,10 +44,17 @@ class SessionlessRequest:
     on_end: Callable[[Outcome], None] = staticmethod(ignore)
 
     def __init__(
-        self, message: Message, caller: Caller, stream: Stream, parking: Parking, profile: stateless.Profile | None
+        self,
+        message: Message,
+        caller: Caller,
+        stream: Stream,
+        parking: Parking,
+        profile: stateless.Profile | None,
+        param_headers: dict[str, str] | None,
     ) -> None:
         self.caller = caller
         self.profile = profile
+        self.param_headers = param_headers  # its Mcp-Param-*
         self.level = stateless.log_level(message) if profile else ""
         self.call = Call(stream.buffer.upstream, message, caller.credentials, self)
         self.call.translated = profile is not None
@@ -167,7 +174,11 @@ class SessionlessRequest:
         if self.profile is None or isinstance(outcome, Failure):
             self.stream.respond(self._request_id, outcome)
         elif outcome.error:
-            error, failure = stateless.error(self.call.message, outcome.error)
+            urls = server_errors.url_requests(outcome.error, self.profile.capabilities)
+            if urls and self.call.method in revisions.MAY_ASK:
+                self._send_result({"inputRequests": urls}, "input_required")
+                return
+            error, failure = server_errors.for_stateless(self.call.message, outcome.error)
             data = rawjson.encode({"jsonrpc": "2.0", "id": Raw(self._request_id), "error": error})
             self.stream.push(Event(Kind.RESPONSE, data, self._request_id, failure))
         else:

@@ -9,9 +9,7 @@ from bridge.core.pool import Pool
 from bridge.core.session import Keeper, Session
 from bridge.errors import Failure
 from bridge.wire import rawjson, stateless
-from bridge.wire.message import Message
-
-_DONE = Message(rawjson.members(b'{"result":{}}'))
+from bridge.wire.message import EMPTY_RESULT, Message
 
 
 class SharedSession(Session):
@@ -50,7 +48,7 @@ class SharedSession(Session):
             self._lane.prune_soon()
         subscribed = call.method == "resources/subscribe" and uri in self.conversation.setup.subscriptions
         if subscribed or call.method in ("logging/setLevel", "resources/unsubscribe"):
-            call.end(_DONE)
+            call.end(EMPTY_RESULT)
         elif call.method.startswith("tasks/"):
             call.end(Failure("method_not_found", "tasks would cross between clients under --sharing single"))
         else:

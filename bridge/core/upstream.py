@@ -1,9 +1,11 @@
 """One old server, as the core knows it."""
 
 import math
+from collections.abc import Callable
 
 from yarl import URL
 
+from bridge.core.broadcast import Broadcasts
 from bridge.core.clock import Clock
 from bridge.core.departures import Departures
 from bridge.core.outage import Outage
@@ -61,6 +63,9 @@ class Upstream:
         self.tally = Tally()
         self.departures = Departures()
         self.connected = 0  # connections that are past their handshake
+        self.broadcasts = Broadcasts(core.clock, self.label)
+        self.calling: dict[int, Callable[[], bool]] = {}  # for each connection, whether a call is in flight on it
+        self._mended: set[str] = set()
         self.outage = Outage(core, self.label)
         self.cancels = CancelTolerance(core.clock)
 
@@ -73,12 +78,14 @@ class Upstream:
     def failure(self, reason: str, what: str, **data: object) -> Failure:
         return Failure(reason, f"upstream {self.shown} {what}", **data)
 
-    def malformed(self) -> Failure:
-        return self.failure("reply_malformed", "sent a message that is not valid JSON-RPC.")
-
     @property
     def advice(self) -> str:
         return f"Try `mcp-sse-bridge check {self.shown}`."
+
+    def note_mending(self, kind: str) -> None:
+        if kind not in self._mended:
+            self._mended.add(kind)
+            log.info("mending messages", upstream=self.label, kind=kind)
 
     def note_refusal(self, failure: Failure) -> None:
         """A request was turned away before it reached a conversation."""

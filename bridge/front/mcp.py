@@ -3,11 +3,11 @@
 from bridge.exchange import Exchange
 from bridge.front import sessions, stateless
 from bridge.service.gate import Claim
-from bridge.wire.stateless import selects
+from bridge.wire.stateless import selects, version_in
 
 
 def claim(exchange: Exchange) -> Claim:
-    if selects(exchange.request.headers.get("MCP-Protocol-Version"), exchange.messages):
+    if selects(version_in(exchange.request.headers), exchange.messages):
         return stateless.claim(exchange)
     if exchange.mount.settings.sessions == "never":
         return stateless.claim_without_session(exchange)

@@ -19,7 +19,7 @@ from bridge.front import cookies, writer
 from bridge.service.bridge import borrowed
 from bridge.service.gate import Claim
 from bridge.settings import Settings
-from bridge.wire import cookie, rawjson, revisions, stateless
+from bridge.wire import cookie, rawjson, revisions, server_errors, stateless, tools
 from bridge.wire import message as jsonrpc
 from bridge.wire.message import Message
 
@@ -29,6 +29,10 @@ _WITH_SESSIONS = revisions.HANDSHAKE_REVISIONS[:0:-1]
 
 
 def claim(exchange: Exchange) -> Claim:
+    if not exchange.requests:
+        version = stateless.version_in(exchange.request.headers)
+        if version and version not in revisions.HANDSHAKE_REVISIONS:
+            stateless.check_version(version, _supported(exchange.mount.settings))
     _check_post(exchange.request)
     message, settings = exchange.messages[0], exchange.mount.settings
     if exchange.batch or not message.method:
@@ -73,6 +77,7 @@ def _check_answers(message: Message) -> None:
     answers = message.params["inputResponses"]
     if not rawjson.is_object(answers) or not all(map(rawjson.is_object, rawjson.members_or_none(answers).values())):
         raise Failure("invalid_params", "inputResponses must be an object that holds a result object for each key")
+    server_errors.check_urls_accepted(rawjson.members_or_none(answers))
 
 
 def _supported(settings: Settings) -> tuple[str, ...]:
@@ -85,9 +90,16 @@ def _call(profile: stateless.Profile, exchange: Exchange) -> Awaitable[web.Strea
         if message.method == "subscriptions/listen":
             stream = mount.listen(message, caller, session, profile, exchange)
         else:
-            stream = mount.call(exchange.messages, caller, session, profile, writer.form(exchange), exchange)
+            form, mirrored = writer.form(exchange), _param_headers(exchange.request)
+            stream = mount.call(exchange.messages, caller, session, profile, form, exchange, mirrored)
     replying = writer.reply(exchange, stream, strict=True)
     return cookies.watching_socket(exchange, replying) if session else replying
+
+
+def _param_headers(request: web.Request) -> dict[str, str]:
+    if tools.PARAM_HEADER not in " ".join(request.headers).lower():
+        return {}
+    return {name.lower(): text for name, text in request.headers.items() if name.lower().startswith(tools.PARAM_HEADER)}
 
 
 def _resume(exchange: Exchange) -> Awaitable[web.StreamResponse]:

@@ -39,8 +39,8 @@ def immediate(exchange: Exchange, body: bytes, headers: dict[str, str] | None = 
     return web.Response(body=body, headers=headers, content_type="application/json")
 
 
-def failed(failure: Failure, request_id: bytes | None = None) -> web.Response:
-    body = jsonrpc.error(request_id or failure.request_id, failure)
+def failed(failure: Failure, request_id: bytes | None = None, revision: str = "") -> web.Response:
+    body = jsonrpc.error(request_id or failure.request_id, failure, revision)
     return web.Response(body=body, status=failure.status, headers=_headers(failure, failure.status))
 
 
@@ -190,8 +190,8 @@ def _slices(parts: list[Encoded]) -> Iterator[bytes]:
 
 
 def _headers(failure: Failure, status: int) -> dict[str, str]:
-    if status == 503:
-        return {**_JSON, "Retry-After": "1"}
+    if status == 503 or failure.retry_after:
+        return {**_JSON, "Retry-After": str(failure.retry_after or 1)}
     if status == 405:
         return {**_JSON, "Allow": str(failure.data.get("allow", "POST"))}
     return {**_JSON, "WWW-Authenticate": failure.challenge} if failure.challenge else _JSON

@@ -51,7 +51,9 @@ class Gate:
         if session is None or not self._store.sure or not session.transport == claim.transport != OLD_TRANSPORT:
             return False
         known = caller.credentials is session.trusted or caller.credentials == session.trusted
-        if not known or session.binding != binding_of(claim.session_id, caller):
+        if not known or not (exchange.messages or session.conversation.vouches_for(caller.credentials)):
+            return False
+        if session.binding != binding_of(claim.session_id, caller):
             return False
         exchange.session = session
         return True
@@ -82,5 +84,6 @@ class Gate:
         check_owner(exchange, claim.session_id, session.binding, session.transport == claim.transport)
         exchange.session, exchange.caller = session, session.caller_for(exchange.caller)
         credentials = exchange.caller.credentials
-        if credentials != session.trusted:
+        # The upstream judges a message's credentials itself, but never sees those of a GET or a DELETE.
+        if credentials != session.trusted or not (exchange.messages or session.conversation.vouches_for(credentials)):
             await exchange.driver.wait(partial(session.check_credentials, credentials, exchange.messages))

@@ -12,7 +12,7 @@ from bridge.errors import Failure
 from bridge.logs import payloads
 from bridge.upstream.client import TRANSPORT_ERRORS
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, sse
+from bridge.wire import rawjson, salvage, sse
 from bridge.wire.large import SLICE
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
@@ -21,6 +21,7 @@ from bridge.wire.skim import Skimmer
 _EVENTS_AT_ONCE = 128
 # When room may run short, streams are read in pieces of this size, so that they stop close to where they should.
 _PIECE = 1 << 16
+_QUOTED = 4096  # bytes of an unusable event that are searched for secrets, and so can be quoted
 
 
 class Reader:
@@ -45,6 +46,8 @@ class Reader:
         try:
             while chunk := await (stream.read(_PIECE) if budget.used > budget.limit // 4 else stream.readany()):
                 events = self._parser.feed(chunk)
+                if chunk.endswith((b"}\n", b"}\r\n")) and salvage.is_whole_message(self._parser.unterminated):
+                    events += self._parser.feed(b"\n")  # some servers send no empty line
                 while len(events) > _EVENTS_AT_ONCE:
                     self._report(events[:_EVENTS_AT_ONCE])
                     del events[:_EVENTS_AT_ONCE]
@@ -78,7 +81,7 @@ class Reader:
         with self._driver:
             for data in events or [body]:
                 for message in self._decode(data):
-                    if not message.method and ("result" in message.fields or message.error):
+                    if message.id and not message.method and ("result" in message.fields or message.error):
                         self._connection.received(message)
 
     async def _find_room(self, events: list[sse.Event | Skimmer]) -> None:
@@ -121,20 +124,41 @@ class Reader:
                 ):
                     self._has_endpoint = True
                     self._named_endpoint(bytes(event.data))
+                elif self._has_endpoint:
+                    self._report_misnamed(event)
+
+    def _report_misnamed(self, event: sse.Event) -> None:
+        """Other events are keep-alives, unless they hold JSON-RPC or call themselves an error."""
+        if b'"jsonrpc"' in event.data:
+            self._upstream.note_mending("a message comes in an event of another name")
+            for message in self._decode(event.data):
+                self._connection.received(message)
+        elif event.name == b"error":
+            failure = self._connection.complaint("upstream_refused", "sent an error event", bytes(event.data[:_QUOTED]))
+            self._connection.received_unusable(b"", False, failure)
 
     def _decode(self, data: bytes | bytearray) -> list[Message]:
         if payloads.enabled:
             payloads.log("from upstream", data)
+        failure: Failure | None
         try:
             return jsonrpc.decode(data if data.isascii() or rawjson.is_utf8(data) else rawjson.repaired(data))
         except rawjson.LimitError as error:
             failure = self._past_limit(error)
         except rawjson.MALFORMED:
-            failure = self._upstream.malformed()
+            wrong, messages = salvage.salvage(data)
+            if messages:
+                self._upstream.note_mending(wrong)
+                return messages
+            failure = None
         skimmer = Skimmer()
         skimmer.feed(data)
         skimmer.finish()
-        self._connection.received_unusable(skimmer.id, skimmer.is_request, failure)
+        is_request = False if salvage.looks_like_answer(data) else skimmer.is_request
+        if skimmer.id or is_request is not None:  # else it is a heartbeat
+            what = "sent a message that is not valid JSON-RPC"
+            failure = failure or self._connection.complaint("reply_malformed", what, bytes(data[:_QUOTED]))
+            self._connection.received_unusable(skimmer.id, is_request, failure)
         return []
 
     def _past_limit(self, error: rawjson.LimitError) -> Failure:

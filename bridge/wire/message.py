@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec import Raw
 
 from bridge.errors import Failure
-from bridge.wire import rawjson
+from bridge.wire import rawjson, revisions
 from bridge.wire.large import SLICE, Encoded, Large
 from bridge.wire.rawjson import Buffer, Members, encode
 
@@ -70,6 +70,7 @@ class Message:
         return self.encode(params={**self.params, **replaced})
 
 
+EMPTY_RESULT = Message(rawjson.members(b'{"result":{}}'))
 # How a request ends: with the server's response, or with the bridge's reason why there is none.
 Outcome = Message | Failure
 
@@ -203,7 +204,10 @@ def large_result(request_id: bytes, content: Mapping[str, object]) -> Large:
     return Large({"jsonrpc": _VERSION, "id": Raw(request_id), "result": content})
 
 
-def error(request_id: bytes | None, failure: Failure) -> bytes:
+def error(request_id: bytes | None, failure: Failure, revision: str = "") -> bytes:
+    """From 2025-11-25 on, an error that names no request has no id. Before that, its id is null."""
+    if not request_id and revision >= revisions.NEWEST_HANDSHAKE:
+        return encode({"jsonrpc": _VERSION, "error": failure.as_error()})
     return encode({"jsonrpc": _VERSION, "id": Raw(request_id or b"null"), "error": failure.as_error()})
 
 

@@ -50,6 +50,11 @@ class Parser:
         return len(self._data or b"")
 
     @property
+    def unterminated(self) -> bytes | bytearray:
+        """The data of an event whose last line has ended, while no empty line has followed."""
+        return b"" if self._in_data or self._head else self._data or b""
+
+    @property
     def skipping(self) -> bool:
         return self._skimmer is not None
 

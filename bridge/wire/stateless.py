@@ -35,29 +35,42 @@ class Profile(NamedTuple):
     program: programs.Program
 
 
-def selects(header: str | None, messages: list[Message]) -> bool:
+def version_in(headers: Mapping[str, str]) -> str:
+    """A proxy may have joined two copies of the header."""
+    header = headers.get("MCP-Protocol-Version", "")
+    if "," in header and len(versions := {version.strip() for version in header.split(",")}) == 1:
+        return versions.pop()
+    return header
+
+
+def selects(header: str, messages: list[Message]) -> bool:
     if header and header not in revisions.HANDSHAKE_REVISIONS:
         return True
-    meta = messages[0].meta if messages else {}
-    return VERSION in meta or CAPABILITIES in meta
+    for message in messages:  # noqa: SIM110 (`any` would cost every call a microsecond)
+        if VERSION in message.meta or CAPABILITIES in message.meta:
+            return True
+    return False
+
+
+def check_version(header: str, supported: tuple[str, ...]) -> None:
+    if header != revisions.STATELESS:
+        text = f"a request without a session must be of revision {revisions.STATELESS}"
+        requested = header[:64].encode(errors="replace").decode()
+        raise Failure("unsupported_version", text, supported=supported, requested=requested)
 
 
 def validate(headers: Mapping[str, str], message: Message, supported: tuple[str, ...]) -> Profile:
     """Checks headers, then version, then `_meta`."""
     meta = message.meta
-    header, version = headers.get("MCP-Protocol-Version"), rawjson.text(meta.get(VERSION))
+    header, version = version_in(headers), rawjson.text(meta.get(VERSION))
     if not header or (version and header != version):
         raise _mismatch("MCP-Protocol-Version", f"_meta's {VERSION}")
     if headers.get("Mcp-Method", "").strip() != message.method:
         raise _mismatch("Mcp-Method", "the method")
     key = revisions.MAY_ASK.get(message.method)
-    if key and key in message.params and _header_value(headers.get("Mcp-Name")) != rawjson.text(message.params[key]):
+    if key and key in message.params and header_value(headers.get("Mcp-Name")) != rawjson.text(message.params[key]):
         raise _mismatch("Mcp-Name", f"params.{key}")
-    if header != revisions.STATELESS:
-        text = f"a request without a session must be of revision {revisions.STATELESS}"
-        raise Failure(
-            "unsupported_version", text, supported=supported, requested=header[:64].encode(errors="replace").decode()
-        )
+    check_version(header, supported)
     if not version or not rawjson.is_object(meta.get(CAPABILITIES)):
         raise Failure("invalid_params", f"params._meta needs {VERSION} and {CAPABILITIES}")
     if message.method in revisions.REMOVED:
@@ -92,7 +105,7 @@ def _mismatch(header: str, source: str) -> Failure:
     return Failure("header_mismatch", f"the {header} header is missing, or differs from {source}")
 
 
-def _header_value(text: str | None) -> str | None:
+def header_value(text: str | None) -> str | None:
     text = text and text.strip()
     if text and text.startswith("=?base64?") and text.endswith("?="):
         try:
@@ -123,23 +136,6 @@ def result(
         # An old server promises nothing about freshness, and may answer each caller differently.
         translated.update(ttlMs=0, cacheScope="private")
     return translated
-
-
-def error(request: Message, upstream_error: Raw) -> tuple[object, Failure | None]:
-    """The error for the client, and a failure if it needs an HTTP status of its own."""
-    fields = rawjson.members_or_none(upstream_error)
-    code, data = rawjson.value(fields.get("code")), rawjson.members_or_none(fields.get("data"))
-    if code == -32601:
-        return upstream_error, Failure("method_not_found", "")
-    if code == -32002:
-        named = {"data": {"uri": request.params["uri"], **data}} if "uri" in request.params else {}
-        return {**fields, "code": -32602, **named}, None
-    if code == -32042:
-        asked = rawjson.value(data.get("elicitations"))
-        urls = [item.get("url") for item in asked if isinstance(item, dict)] if isinstance(asked, list) else []
-        text = f"the server wants the user to open {' and '.join(map(ascii, urls)) or 'a URL'} first. Then try again."
-        return Failure("url_elicitation_required", text, elicitations=data.get("elicitations", [])).as_error(), None
-    return upstream_error, None
 
 
 def missing_capability(question: Message, declared: dict[str, Any]) -> dict[str, Any] | None:

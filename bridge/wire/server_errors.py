@@ -1,0 +1,83 @@
+"""The one place that translates an old server's errors, so that each code means to the client what the server meant."""
+
+import re
+from typing import Any
+
+from msgspec import Raw
+
+from bridge.errors import Failure
+from bridge.wire import rawjson, revisions
+from bridge.wire.message import Message
+
+_URL_REQUIRED, _RESOURCE_NOT_FOUND = -32042, -32002
+_METHOD_NOT_FOUND, _INVALID_PARAMS, _INTERNAL = -32601, -32602, -32603
+# An old server was free to use these. Revision 2026-07-28 keeps them for itself, and clients retry at some.
+_RESERVED = range(-32099, -32019)
+# The Python SDK says the first for a method that it does not know, and has code 0 for whatever a handler raises.
+_PYTHON_INVALID = "Invalid request parameters"
+_NO_SUCH_RESOURCE = re.compile(r"(?i)unknown resource|not found|no such")
+_URL_KEY = "mcp-sse-bridge/url-"
+
+
+def for_stateless(request: Message, error: Raw) -> tuple[object, Failure | None]:
+    """The error for a 2026-07-28 client, and a failure if it needs an HTTP status of its own."""
+    fields = rawjson.members_or_none(error)
+    code, data = rawjson.value(fields.get("code")), rawjson.members_or_none(fields.get("data"))
+    said = rawjson.text(fields.get("message"))[:1000]
+    if code == _METHOD_NOT_FOUND:
+        return error, Failure("method_not_found", "")
+    if code == _INVALID_PARAMS and said == _PYTHON_INVALID and request.method not in revisions.CLIENT_METHODS:
+        return {"code": _METHOD_NOT_FOUND, "message": "Method not found"}, Failure("method_not_found", "")
+    if code == _RESOURCE_NOT_FOUND or (
+        code == 0 and request.method == "resources/read" and _NO_SUCH_RESOURCE.search(said)
+    ):
+        named = {"data": {"uri": request.params["uri"], **data}} if "uri" in request.params else {}
+        return {**fields, "code": _INVALID_PARAMS, **named}, None
+    if urls := [asked["url"] for asked in _url_elicitations(error)]:
+        text = f"the server wants the user to open {' and '.join(map(ascii, urls))} first. Then try again."
+        return Failure("url_elicitation_required", text, elicitations=data["elicitations"]).as_error(), None
+    return _disarmed(fields) if isinstance(code, int | float) and code in _RESERVED else error, None
+
+
+def for_session(response: Message, revision: str) -> Message:
+    """Revision 2025-11-25 gave one code a meaning, which an older server may use for something else."""
+    assert response.error is not None
+    fields = rawjson.members_or_none(response.error)
+    reserved = revision >= revisions.NEWEST_HANDSHAKE and rawjson.value(fields.get("code")) == _URL_REQUIRED
+    if not reserved or "elicitations" in rawjson.members_or_none(fields.get("data")):
+        return response
+    return Message({**response.fields, "error": Raw(rawjson.encode(_disarmed(fields)))})
+
+
+def _disarmed(fields: rawjson.Members) -> dict[str, object]:
+    original = {key: fields[key] for key in ("code", "data") if key in fields}
+    return {**fields, "code": _INTERNAL, "data": {"upstreamError": original}}
+
+
+def _url_elicitations(error: Raw) -> list[dict[str, Any]]:
+    fields = rawjson.members_or_none(error)
+    asked = rawjson.value(rawjson.members_or_none(fields.get("data")).get("elicitations"))
+    if rawjson.value(fields.get("code")) != _URL_REQUIRED or not isinstance(asked, list):
+        return []
+    return [each for each in asked if isinstance(each, dict) and isinstance(each.get("url"), str)]
+
+
+def url_requests(error: Raw, capabilities: dict[str, Any]) -> dict[str, object]:
+    """The `inputRequests` for a server that wants the user to open URLs first, if the client can be asked that."""
+    declared = capabilities.get("elicitation")
+    return {
+        f"{_URL_KEY}{number}": {
+            "method": "elicitation/create",
+            "params": {"mode": "url", "message": str(asked.get("message") or ""), "url": asked["url"]},
+        }
+        for number, asked in enumerate(
+            _url_elicitations(error) if isinstance(declared, dict) and "url" in declared else ()
+        )
+    }
+
+
+def check_urls_accepted(answers: rawjson.Members) -> None:
+    """The server has refused the call, so the client's retry is a new one. It is pointless if the user said no."""
+    for key, answer in answers.items():
+        if key.startswith(_URL_KEY) and rawjson.text(rawjson.members_or_none(answer).get("action")) != "accept":
+            raise Failure("url_elicitation_required", "the server wants the user to open a URL, and the user declined.")

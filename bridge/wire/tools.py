@@ -1,0 +1,77 @@
+"""The two things in a tool's definition that the bridge must act on for a 2026-07-28 client."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from bridge.errors import Failure
+from bridge.wire import rawjson
+from bridge.wire.stateless import header_value
+
+PARAM_HEADER = "mcp-param-"
+_MAX_LIST_BYTES = 8 << 20  # a larger page is not searched
+
+
+class Traits(NamedTuple):
+    needs_task: bool
+    mirrored: dict[str, tuple[str, ...]]  # by header, the path to the argument that it must repeat
+
+
+class _Tool(msgspec.Struct, rename="camel"):
+    name: Raw = Raw()
+    input_schema: Raw = Raw()
+    execution: Raw = Raw()
+
+
+class _Page(msgspec.Struct):
+    tools: list[_Tool]
+
+
+def traits_in(page: Raw) -> dict[str, Traits]:
+    """Of those tools in a result of `tools/list` that have any."""
+    text = bytes(page) if len(page) <= _MAX_LIST_BYTES else b""
+    try:
+        tools = msgspec.json.decode(text, type=_Page).tools if b"x-mcp-header" in text or b"taskSupport" in text else []
+        found = {rawjson.text(tool.name): _traits(tool) for tool in tools[:10_000]}
+    except rawjson.MALFORMED:
+        return {}
+    return {name: traits for name, traits in found.items() if any(traits)}
+
+
+def _traits(tool: _Tool) -> Traits:
+    needs_task = rawjson.text(rawjson.members_or_none(tool.execution).get("taskSupport")) == "required"
+    schema = rawjson.value(tool.input_schema) if b"x-mcp-header" in bytes(tool.input_schema) else None
+    return Traits(needs_task, _mirrored(schema, ()))
+
+
+def _mirrored(schema: Any, path: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    if not isinstance(schema, dict):
+        return {}
+    header, properties = schema.get("x-mcp-header"), schema.get("properties")
+    found = {PARAM_HEADER + header.lower(): path} if path and isinstance(header, str) and header.isascii() else {}
+    for name, inner in properties.items() if isinstance(properties, dict) else ():
+        found.update(_mirrored(inner, (*path, name)))
+    return found
+
+
+def header_mismatch(traits: Traits, arguments: Raw | None, headers: Mapping[str, str]) -> Failure | None:
+    """`headers` are a request's Mcp-Param-*, by their names in lower case."""
+    for header, path in traits.mirrored.items():
+        raw = arguments
+        for key in path:
+            raw = rawjson.members_or_none(raw).get(key)
+        if not _repeats(headers.get(header), rawjson.value(raw)):
+            text = f"the {header[:100]} header is missing, or differs from the argument that it must repeat"
+            return Failure("header_mismatch", text)
+    return None
+
+
+def _repeats(header: str | None, argument: object) -> bool:
+    if header is None or argument is None:
+        return header is None and not isinstance(argument, str | int)
+    given = header_value(header) if header.isascii() else None
+    if isinstance(argument, bool | str):
+        return given == (argument if isinstance(argument, str) else str(argument).lower())
+    return bool(given) and rawjson.value((given or "").encode()) == argument
