@@ -425,5 +425,6 @@ class Connection:
 
 def _start_of(message: Message) -> bytes:
     return b"{%b}" % b",".join(
-        b'"%b":%b' % (key[:40].encode(), bytes(memoryview(raw)[:1000])) for key, raw in islice(message.fields.items(), 8)
+        b'"%b":%b' % (key[:40].encode(), bytes(memoryview(raw)[:1000]))
+        for key, raw in islice(message.fields.items(), 8)
     )

@@ -26,7 +26,7 @@ from bridge.core.call import (
 )
 from bridge.core.caller import Caller, Credentials
 from bridge.core.clock import NO_TIMER
-from bridge.core.connection import CLOSING, READY, Confirm, Connection, ConnectionState, ignore
+from bridge.core.connection import CLOSING, READY, Confirm, Connection, ConnectionState
 from bridge.core.handshake import Greeting, Handshake, Setup
 from bridge.core.question import Question, Questions
 from bridge.core.strays import Strays
@@ -170,8 +170,8 @@ class Conversation:
     def cancel(self, call: Call, failure: Failure, original: Message | None = None) -> None:
         """End a call with `failure`, and tell the server if it may have the call."""
         if call.state is not ENDED and call.connection and call.task_id:
-            timeout = self.upstream.settings.connect_timeout
-            call.connection.request("tasks/cancel", {"taskId": call.task_id}, call.credentials, timeout, ignore)
+            request = jsonrpc.notification("tasks/cancel", {"taskId": call.task_id}, id=self.upstream.core.new_id())
+            call.connection.deliver(request, call.credentials)  # its response is of no use
         elif call.state is not ENDED and call.connection and call.may_have_run and call.goal is RESPONSE:
             notice = original or Message.of("notifications/cancelled", {"reason": failure.reason})
             liveness.forward_cancel(call.connection, notice.encode_params(requestId=call.id), self._post_waiting)

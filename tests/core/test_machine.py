@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -56,6 +56,7 @@ class Machine(RuleBasedStateMachine):
         max_connections=st.sampled_from([100, 3]),
         max_sessions=st.sampled_from([100, 2]),
         max_channels_per_caller=st.sampled_from([64, 1]),
+        max_parallel=st.sampled_from([0, 0, 1]),
         max_buffered=st.sampled_from([1 << 30, 20_000]),
     )
     def start(self, **limits):
@@ -276,6 +277,13 @@ class Machine(RuleBasedStateMachine):
         post.finish(self.suffer(*self.world.held.pop(post), *fate))
         self.world.settle()
 
+    @precondition(lambda self: self.running)
+    @rule(number=index)
+    def reply_without_an_id(self, number):
+        peer, _ = entry = pick(self.running, number)
+        self.running.remove(entry)
+        peer.send(id=None, error={"code": 1, "message": "no"})
+
     @precondition(talking)
     @rule(number=index)
     def ping(self, number):
@@ -383,6 +391,7 @@ TestMachine.settings = settings(
     stateful_step_count=60,
     derandomize=not LONG,
     database=None,
+    phases=list(Phase) if LONG else [Phase.generate],  # shrinking a failure takes minutes
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )

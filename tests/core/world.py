@@ -200,6 +200,7 @@ class ModernClient:
         headers = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": request.method}
         profile = stateless.validate({**headers, "Mcp-Name": params.get("name", params.get("uri"))}, request, ())
         self.session = session = self.conversation(profile)
+        self.world.settle()  # it may have displaced another, whatever becomes of the request
         if "requestState" in params:
             return response.read(mount.resume(request, self.caller, session, "auto", response))
         if request.method == "subscriptions/listen":

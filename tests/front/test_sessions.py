@@ -245,3 +245,36 @@ async def test_no_session_is_400_with_the_request_id(embed):
 async def test_origin_and_host(embed, headers, status):
     bridge = await embed(allow_origin=("https://app.example/",), allow_host=("bridge.example",))
     assert (await bridge.client(headers).post(hello())).status == status
+
+
+async def test_a_version_header_that_a_proxy_has_doubled(client):
+    assert "result" in await client.ask(tool("count"), {"MCP-Protocol-Version": "2025-11-25, 2025-11-25"})
+
+
+async def test_a_bad_version_header_is_400_on_every_kind_of_request(client):
+    bad = {"MCP-Protocol-Version": "1999-01-01"}
+    for pending in (client.post(notification("x/note"), bad), client.send("GET", bad), client.send("DELETE", bad)):
+        reply = await pending
+        assert (reply.status, reason(await reply.next())) == (400, "unsupported_version")
+
+
+@pytest.mark.parametrize("params", [None, []])
+async def test_params_that_are_empty_but_no_object_are_left_out(old, client, params):
+    client.start({**request("tools/list"), "params": params})
+    assert (await old.next())[1].get("params", {}) == {}
+
+
+@pytest.mark.parametrize("method", ["initialized", "roots/list_changed"])
+async def test_a_notification_with_an_id_is_answered_and_goes_up_without_one(old, client, method):
+    assert await client.ask(request(f"notifications/{method}", id=7)) == {"jsonrpc": "2.0", "id": 7, "result": {}}
+    await until(lambda: f"notifications/{method}" in old.peer.methods)
+    await client.result("count")
+    assert ["id" in sent for sent in old.peer.received if sent["method"].endswith(method)] == [False]
+
+
+@pytest.mark.parametrize(("revision", "code"), [("2025-06-18", -32042), ("2025-11-25", -32603)])
+async def test_a_code_that_the_clients_revision_has_taken_is_not_passed_on(old, embed, revision, code):
+    pending = (await (await embed()).session(revision=revision)).start(tool("any"))
+    peer, call = await old.next()
+    await peer.send(id=call["id"], error={"code": -32042, "message": "out of paper"})
+    assert (await (await pending).next())["error"]["code"] == code

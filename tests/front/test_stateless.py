@@ -61,6 +61,13 @@ async def test_translation_both_ways(old, embed):
         ({"code": -32601}, 404, -32601, None),
         ({"code": -32002}, 200, -32602, {"uri": "a:b"}),
         ({"code": 5, "data": [1]}, 200, 5, [1]),
+        ({"code": -32020, "data": [1]}, 200, -32603, {"upstreamError": {"code": -32020, "data": [1]}}),
+        ({"code": -32022}, 200, -32603, {"upstreamError": {"code": -32022}}),
+        ({"code": -32042}, 200, -32603, {"upstreamError": {"code": -32042}}),
+        ({"code": -32019}, 200, -32019, None),
+        ({"code": 0, "message": "Unknown resource: a:b"}, 200, -32602, {"uri": "a:b"}),
+        ({"code": 0, "message": "disk is full"}, 200, 0, None),
+        ({"code": -32602, "message": "Invalid request parameters"}, 200, -32602, None),
         (
             {"code": -32042, "data": {"elicitations": [{"url": "https://x.example"}]}},
             200,
@@ -174,3 +181,16 @@ async def test_large_messages_are_translated_too(old, embed, form):
     result = await (await embed(reply=form)).modern().result("echo", {"text": text})
     assert result == {"text": text, "resultType": "complete", "_meta": SERVER}
     assert old.posts[-1].content_length == len(old.peer.last_body)
+
+
+async def test_the_python_sdks_words_for_an_unknown_method(old, embed):
+    pending = (await embed()).modern().start(request("x/unknown"))
+    peer, call = await old.next()
+    await peer.send(id=call["id"], error={"code": -32602, "message": "Invalid request parameters", "data": ""})
+    reply = await pending
+    assert (reply.status, (await reply.next())["error"]["code"]) == (404, -32601)
+
+
+async def test_a_batch_is_judged_as_a_whole(old, client):
+    reply = await client.post([tool("count"), with_meta(tool("count", id=2), protocolVersion="2026-07-28")])
+    assert (reply.status, reason(await reply.next()), old.peer.count) == (400, "invalid_request", 0)

@@ -1,0 +1,98 @@
+"""Tools that need more of a 2026-07-28 client's call than the client knows: a task, a URL, mirrored headers."""
+
+import pytest
+
+from tests.support.client import reason, request, retry, tool
+
+JOB = {"name": "job", "inputSchema": {"type": "object"}, "execution": {"taskSupport": "required"}}
+PROPERTIES = {
+    "region": {"type": "string", "x-mcp-header": "Region"},
+    "more": {"properties": {"n": {"type": "integer", "x-mcp-header": "N"}, "on": {"x-mcp-header": "On"}}},
+}
+ECHO = {"name": "echo", "inputSchema": {"type": "object", "properties": PROPERTIES}}
+
+
+async def list_tools(old, *pages):
+    for number, tools in enumerate(pages, 1):
+        peer, call = await old.next()
+        assert call["method"] == "tools/list"
+        await peer.reply(call, {"tools": tools, **({"nextCursor": "c"} if number < len(pages) else {})})
+
+
+async def start_task(old, embed):
+    old.capabilities = {"tools": {}, "tasks": {"requests": {"tools": {"call": {}}}}}
+    client = (await embed()).modern()
+    pending = client.start(tool("job", token="mine"))
+    await list_tools(old, [], [JOB])
+    peer, call = await old.next()
+    assert call["params"]["task"] == {}
+    await peer.reply(call, {"task": {"taskId": "t1", "status": "working"}})
+    _, fetch = await old.next()
+    assert (fetch["method"], fetch["params"]) == ("tasks/result", {"taskId": "t1"})
+    return client, pending, call, fetch
+
+
+async def test_the_bridge_runs_a_required_task_and_returns_its_result(old, embed):
+    client, pending, call, fetch = await start_task(old, embed)
+    await old.peer.progress(call)
+    await old.peer.send(id="q", method="roots/list")
+    progress, asked = await (await pending).all()
+    assert progress["params"]["progressToken"] == "mine"
+    pending = client.start(retry(tool("job"), asked, {"q": {"roots": []}}))
+    await old.next()
+    await old.peer.reply(fetch, {"content": []})
+    assert (await (await pending).next())["result"]["content"] == []
+    assert old.peer.methods.count("tools/call") == 1
+
+
+async def test_a_cancel_cancels_the_task(old, embed):
+    _, pending, _, _ = await start_task(old, embed)
+    pending.cancel()
+    _, cancel = await old.next()
+    assert (cancel["method"], cancel["params"]) == ("tasks/cancel", {"taskId": "t1"})
+
+
+@pytest.mark.parametrize("action", ["accept", "decline"])
+async def test_a_url_that_must_be_opened_first_is_a_round(old, embed, action):
+    client = (await embed()).modern(capabilities={"elicitation": {"url": {}}})
+    pending = client.start(tool("any"))
+    peer, call = await old.next()
+    wanted = {"mode": "url", "url": "https://x.example", "message": "Log in"}
+    error = {"code": -32042, "message": "no", "data": {"elicitations": [{**wanted, "elicitationId": "e"}]}}
+    await peer.send(id=call["id"], error=error)
+    ((key, asked),) = (await (await pending).next())["result"]["inputRequests"].items()
+    assert asked == {"method": "elicitation/create", "params": wanted}
+    response = await client.ask(request("tools/call", {"name": "count", "inputResponses": {key: {"action": action}}}))
+    assert response["result"]["count"] == 1 if action == "accept" else reason(response) == "url_elicitation_required"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "headers", "status"),
+    [
+        ({"region": "a", "more": {"n": 42, "on": True}}, {"Region": "a", "N": "42.0", "On": "true"}, 200),
+        ({"region": "é"}, {"Region": "=?base64?w6k=?="}, 200),
+        ({"region": None}, {"Other": "x"}, 200),
+        ({"region": "a"}, {"Region": "b"}, 400),
+        ({"region": "a", "more": {"n": 1}}, {"Region": "a"}, 400),
+        ({"more": {"n": 1}}, {"N": "2"}, 400),
+        ({}, {"Region": "a"}, 400),
+    ],
+)
+async def test_param_headers_must_repeat_their_arguments(old, embed, arguments, headers, status):
+    headers = {f"Mcp-Param-{name}": text for name, text in headers.items()}
+    pending = (await embed()).modern().start(tool("echo", arguments), headers)
+    await list_tools(old, [ECHO])
+    reply = await pending
+    assert (reply.status, "tools/call" in old.peer.methods) == (status, status == 200)
+    assert status == 200 or (await reply.next())["error"]["code"] == -32020
+
+
+async def test_a_clients_own_list_is_enough_until_it_changes(old, embed):
+    client = await (await embed()).modern().discover()
+    pending = client.start(request("tools/list"))
+    await list_tools(old, [ECHO])
+    await pending
+    assert (await client.post(tool("echo", {"region": "a"}))).status == 400
+    await old.peer.send(method="notifications/tools/list_changed")
+    await client.result("count")
+    assert (await client.post(tool("echo", {"region": "a"}))).status == 200
