@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -35,6 +35,7 @@ encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _decode_text = msgspec.json.Decoder(str).decode
 _decode_members = msgspec.json.Decoder(Members).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 # Every surrogate's escape starts with \ud. Outside a string, a "c" is as wrong as a "d".
@@ -101,13 +102,27 @@ def members_or_none(raw: Raw | None) -> Members:
 def items(data: Buffer) -> list[Raw]:
     """The items of an array of at most MAX_ITEMS."""
     masked = _masked(data)
+    found = _unmasked(data, masked, filter(None, msgspec.structs.astuple(_items_decoder().decode(masked))))
+    if len(found) > MAX_ITEMS:
+        raise WRONG_SHAPE(f"an array has more than {MAX_ITEMS} items")
+    return found
+
+
+def all_items(data: Buffer) -> list[Raw]:
+    """The items of an array, however many. Each takes memory, so the caller must have bounded their number."""
+    try:
+        return _decode_items(data)
+    except msgspec.DecodeError:
+        masked = _masked(data)
+        return _unmasked(data, masked, _decode_items(masked))
+
+
+def _unmasked(data: Buffer, masked: bytearray, masked_items: Iterable[Raw]) -> list[Raw]:
     found, position = [], masked.find(b"[") + 1
-    for raw in filter(None, msgspec.structs.astuple(_items_decoder().decode(masked))):
+    for raw in masked_items:
         start = masked.index(memoryview(raw)[0], position)
         position = start + len(raw)
         found.append(Raw(memoryview(data)[start:position]))
-    if len(found) > MAX_ITEMS:
-        raise WRONG_SHAPE(f"an array has more than {MAX_ITEMS} items")
     return found
 
 
@@ -177,6 +192,14 @@ def text(raw: Buffer | None) -> str:
 
 def is_object(raw: Raw | None) -> bool:
     return raw is not None and memoryview(raw)[0] == ord("{")
+
+
+def is_array(raw: Raw | None) -> bool:
+    return raw is not None and memoryview(raw)[0] == ord("[")
+
+
+def is_string(raw: Raw | None) -> bool:
+    return raw is not None and memoryview(raw)[0] == ord('"')
 
 
 def is_utf8(data: bytes | bytearray) -> bool:
