@@ -1,37 +1,297 @@
-"""Makes a message fit the schema, where its meaning is plain. What needs no mending comes back as the same object."""
+"""The one place that mends messages: what a strict peer would refuse, where it plainly has one meaning.
+
+`shapes` says what each message must look like. Each function here returns the very same Message if it is sound,
+and in one that is not, every sound value keeps its bytes.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any
 
+import msgspec
+from msgspec import Raw
+
+from bridge.wire import rawjson, shapes
 from bridge.wire.message import Message
+from bridge.wire.shapes import Array, Object, Scalar, Shape
 
-# Takes a constant phrase for one kind of mending.
+# Takes a phrase that names a kind of mending. There are few of them, and none holds a peer's text.
 Note = Callable[[str], object]
+
+# Past any of these, a result or params that may hold a list passes as it came.
+MAX_BYTES = 4 << 20
+MAX_COMMAS = 100_000  # a bound on the number of values that is quick to count
+MAX_STEPS = 20_000  # members and items of the objects and arrays that have a fault in them
+MAX_PARAMS_STEPS = 500  # fewer, because a peer may send any number of requests unasked
+
+_INTERNAL_ERROR = -32603
+_MAX_QUOTED_BYTES = 2000
+_SHORT = 100  # bytes, more than an empty value takes however it is spaced
+_VERSION, _NULL, _FALSE = Raw(b'"2.0"'), Raw(b"null"), Raw(b"false")
+_OPEN_BRACE = ord("{")
+_ERROR = Object({"code": shapes.INTEGER, "message": shapes.TEXT}, {"code": None, "message": None})
+# What typed languages write for an error that did not happen.
+_ZEROS = (_NULL, _FALSE, Raw(b"0"), Raw(b'""'), Raw(b"[]"))
+_ALWAYS_CHECKED = frozenset({"initialize", "logging/setLevel"})
 
 
 class UnusableError(Exception):
-    """The text says why, and quotes nothing."""
+    """A response has no plain meaning. The text says why, and holds nothing of the server's."""
 
 
 def response(method: str, message: Message, note: Note) -> Message:
     """A server's response to a request of that method. Raises UnusableError."""
     fields = message.fields
-    if "result" not in fields and not message.error:
+    result = fields.get("result")
+    if (
+        method in shapes.VERBATIM_RESULTS
+        and result is not None
+        and len(fields) == 3
+        and memoryview(result)[0] == _OPEN_BRACE
+        and fields.get("jsonrpc") == _VERSION
+        and message.id
+    ):
+        return message
+    if "error" in fields and not _is_no_error(fields["error"], beside_result=result not in (None, _NULL)):
+        return _enveloped(message, "error", _error(fields["error"], note), note)
+    if result is None and method not in shapes.EMPTY_RESULTS:
         raise UnusableError("it has neither a result nor an error")
-    if "result" in fields and "error" in fields:
-        note("a response has both a result and an error")
-        surplus = "result" if message.error else "error"
-        return Message({key: raw for key, raw in fields.items() if key != surplus}, message.large)
-    return message
+    if method not in shapes.VERBATIM_RESULTS:
+        shape = shapes.RESULTS.get(method, shapes.OTHER_RESULT)
+        result = _Walk(MAX_STEPS, may_drop=True).run(shape, result or _NULL, "result", note)
+    if result is None or not rawjson.is_object(result):
+        was_object = rawjson.is_object(fields.get("result"))
+        raise UnusableError("its result lacks what the method returns" if was_object else "its result is not an object")
+    return _enveloped(message, "result", result, note)
 
 
 def from_server(message: Message, note: Note) -> Message:
-    """A server's request or notification."""
-    return message
+    """A server's request or notification. What cannot be mended in a request is left for the client to refuse."""
+    shape = shapes.SERVER_PARAMS.get(message.method, shapes.OTHER_PARAMS)
+    return _with_params(message, shape, note, may_drop=not message.is_request)
 
 
 def from_client(message: Message, note: Note) -> Message:
-    """A client's request or notification."""
-    if not message.params and bytes(message.fields.get("params", b"")) in (b"null", b"[]"):
-        note("a request's params are null or an empty array")
-        return Message({key: raw for key, raw in message.fields.items() if key != "params"})
-    return message
+    """A client's request or notification. What cannot be mended is left for the server to refuse."""
+    fields, params, meta = message.fields, message.params, message.meta
+    if (
+        len(fields) == 2 + message.is_request + bool(params)
+        and message.method not in _ALWAYS_CHECKED
+        and _NULL not in params.values()
+        and ("arguments" not in params or memoryview(params["arguments"])[0] == _OPEN_BRACE)
+        and (meta.get("progressToken") != _NULL if meta else "_meta" not in params)
+        and "jsonrpc" in fields
+    ) or not message.method:
+        return message
+    shape = shapes.CLIENT_PARAMS.get(message.method, shapes.OTHER_CLIENT_PARAMS)
+    mended = _with_params(message, shape, note, may_drop=False)
+    if mended is not message:
+        with suppress(*rawjson.MALFORMED):
+            mended.read_params()
+    return mended
+
+
+def _with_params(message: Message, shape: Object, note: Note, *, may_drop: bool) -> Message:
+    params = message.fields.get("params")
+    if params == _NULL:
+        note("replaced a null `params`")
+        params = Raw(b"{}")
+    if params is not None:
+        params = _Walk(MAX_PARAMS_STEPS, may_drop=may_drop).run(shape, params, "params", note) or params
+    return _enveloped(message, "params", params, note)
+
+
+def _enveloped(message: Message, key: str, content: Raw | None, note: Note) -> Message:
+    """The message with that content, and with no member that its kind of envelope does not have."""
+    fields = message.fields
+    kept = ("jsonrpc", key, "id" if message.id else key, "method" if message.method else key)
+    envelope = {name: raw for name, raw in fields.items() if name in kept}
+    if len(envelope) < len(fields):
+        note("left out a member that does not belong in the envelope")
+    if fields.get("jsonrpc") != _VERSION:
+        note("corrected `jsonrpc`")
+    elif len(envelope) == len(fields) and content is fields.get(key):
+        return message
+    return Message({**envelope, "jsonrpc": _VERSION, **({} if content is None else {key: content})}, message.large)
+
+
+def _is_no_error(error: Raw, *, beside_result: bool) -> bool:
+    if beside_result and len(error) < _SHORT and rawjson.is_object(error):
+        return all(raw in _ZEROS for raw in rawjson.members_or_none(error).values())
+    return error in _ZEROS
+
+
+def _error(error: Raw, note: Note) -> Raw:
+    if _is_sound(_ERROR, error):
+        return error
+    if rawjson.is_object(error):
+        try:
+            members = rawjson.members(error)
+        except rawjson.MALFORMED:
+            return error
+    else:
+        members = {"message" if rawjson.is_string(error) else "code": error}
+    code, text = (members.get(key, _NULL) for key in ("code", "message"))
+    mended: dict[str, object] = {**members, "code": shapes.INTEGER.convert(code), "message": shapes.TEXT.convert(text)}
+    if mended["code"] is code and mended["message"] is text:
+        return error
+    if mended["code"] is None:
+        mended["code"] = _INTERNAL_ERROR
+        if code != _NULL:
+            mended.setdefault("data", {"code": code} if rawjson.is_object(error) else error)
+    if mended["message"] is None:
+        mended["message"] = str(memoryview(error)[:_MAX_QUOTED_BYTES], errors="replace")
+    note("gave an error a whole number for its code and a string for its message")
+    return _raw(mended)
+
+
+class _Walk:
+    """The mending of one result or params. It goes down only into the values that have a fault.
+
+    With `may_drop`, an item or optional member that cannot be mended is left out. Without, it stays as it is.
+    """
+
+    def __init__(self, steps: int, *, may_drop: bool) -> None:
+        self._steps = steps
+        self._may_drop = may_drop
+        self._notes: list[tuple[str, str]] = []
+
+    def run(self, shape: Shape, raw: Raw, name: str, note: Note) -> Raw | None:
+        try:
+            long = len(raw) > MAX_COMMAS and _has_lists(shape)
+            if long and (len(raw) > MAX_BYTES or bytes(raw).count(b",") > MAX_COMMAS):
+                raise rawjson.LimitError
+            mended = self._mend(shape, raw, name)
+        except rawjson.MALFORMED:
+            note("passed on a message that is too large or odd to mend")
+            return raw
+        for what, key in dict.fromkeys(self._notes if mended else ()):
+            note(f"{what} `{key}`")
+        return mended
+
+    def _mend(self, shape: Shape, raw: Raw, name: str) -> Raw | None:
+        """That same Raw if it will do, and None if it cannot be mended. `name` comes from the table."""
+        if _is_sound(shape, raw):
+            return raw
+        if isinstance(shape, Scalar):
+            return self._converted(raw, shape.convert(raw), name)
+        if isinstance(shape, Array):
+            return self._array(shape.item, raw, name)
+        if shape.or_array_of and rawjson.is_array(raw):
+            return self._array(shape.or_array_of, raw, name)
+        if rawjson.is_object(raw):
+            return self._object(shape, raw, name)
+        empty = len(raw) < _SHORT and bytes(raw).translate(None, b" \t\r\n") == b"[]"  # as PHP writes `{}`
+        converted = self._converted(raw, {} if empty else shape.convert(raw), name)
+        return converted and self._object(shape, converted, name)
+
+    def _converted(self, raw: Raw, meaning: object, name: str) -> Raw | None:
+        if meaning is None:
+            return None
+        if meaning is not raw:
+            self._notes.append(("corrected the form of", name))
+        return _raw(meaning)
+
+    def _array(self, shape: Shape, raw: Raw, name: str) -> Raw | None:
+        if rawjson.is_array(raw):
+            items = rawjson.all_items(raw)
+        elif rawjson.is_object(raw) and all(map(str.isdigit, members := rawjson.members(raw))):
+            items = list(members.values())  # as PHP writes a list with gaps, and Lua an empty one
+        elif rawjson.is_string(raw) and isinstance(shape, Scalar):
+            items = [raw]
+        else:
+            return None
+        self._spend(len(items))
+        mended = [self._kept(self._mend(shape, item, name), item, "an item of", name) for item in items]
+        if not rawjson.is_array(raw):
+            self._notes.append(("corrected the form of", name))
+        elif all(new is old for new, old in zip(mended, items, strict=True)):
+            return raw
+        return _raw([item for item in mended if item is not None])
+
+    def _object(self, shape: Object, raw: Raw, name: str) -> Raw | None:
+        original = members = rawjson.members(raw)
+        self._spend(len(members) + 1)
+        if (rewritten := shape.rewrite(members)) is not None:
+            self._notes.append(("corrected the form of", name))
+            members = {key: _raw(content) for key, content in rewritten.items()}
+        mended = dict(members)
+        for key, default in shape.required.items():
+            if key not in members or (members[key] == _NULL and shape.members[key] is not shapes.ANY):
+                if (content := default(members) if callable(default) else default) is not None:
+                    self._notes.append(("supplied a missing", key))
+                    mended[key] = _raw(content)
+                elif self._may_drop:
+                    return None
+        for key, old in list(mended.items()):
+            inner, label = (shape.members[key], key) if key in shape.members else (shape.values, name)
+            if inner is None and not shape.closed:
+                continue
+            new = self._mend(inner, old, label) if inner and not (old == _NULL and key in shape.members) else None
+            if new is None and key in shape.required:
+                if self._may_drop and inner is not shapes.ANY:
+                    return None
+                continue
+            if new is None and old in (_NULL, _FALSE):
+                self._notes.append(("left out a null or false", label))
+            else:
+                new = self._kept(new, old, "an unusable" if key in shape.members else "a member of", label)
+            if new is None:
+                del mended[key]
+            else:
+                mended[key] = new
+        return raw if mended == original else _raw(mended)
+
+    def _kept(self, new: Raw | None, old: Raw, what: str, name: str) -> Raw | None:
+        if new is None and self._may_drop:
+            self._notes.append(("left out " + what, name))
+            return None
+        return new or old
+
+    def _spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise rawjson.LimitError
+
+
+def _raw(content: object) -> Raw:
+    return content if isinstance(content, Raw) else Raw(rawjson.encode(content))
+
+
+def _is_sound(shape: Shape, raw: Raw) -> bool:
+    """Quick, since msgspec does the work. It also says no to NaN and lone surrogates, which the walk then keeps."""
+    try:
+        _decoder(shape).decode(raw)
+    except rawjson.MALFORMED:
+        return False
+    return True
+
+
+@cache
+def _decoder(shape: Shape) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(_type(shape))
+
+
+@cache
+def _type(shape: Shape) -> Any:
+    if isinstance(shape, Scalar):
+        return shape.type
+    if isinstance(shape, Array):
+        return Annotated[list[_type(shape.item)], msgspec.Meta(max_length=shape.max_length)]  # type: ignore[misc]
+    if shape.values:
+        return dict[str, _type(shape.values)]  # type: ignore[misc]
+    names = {f"member{index}": key for index, key in enumerate(shape.members)}
+    fields = [
+        (name, _type(shape.members[key]), msgspec.NODEFAULT if key in shape.required else None)
+        for name, key in names.items()
+    ]
+    return msgspec.defstruct("Sound", fields, rename=names, kw_only=True, gc=False, forbid_unknown_fields=shape.closed)
+
+
+@cache
+def _has_lists(shape: Shape) -> bool:
+    """Whether checking it may take memory for each of any number of values."""
+    if isinstance(shape, Object):
+        return bool(shape.values or shape.or_array_of) or any(map(_has_lists, shape.members.values()))
+    return isinstance(shape, Array)

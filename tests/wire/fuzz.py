@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import suppress
+from functools import partial
 
 
 def exercise(data):
@@ -41,6 +42,31 @@ def exercise(data):
         message.same_id(decoded.id, data)
         again = message.decode(sse.one_line(decoded.encode_params(_meta=decoded.meta)))
         assert again[0].method == decoded.method
+    exercise_mending(data, messages)
+
+
+def exercise_mending(data, messages):
+    """Mending raises nothing else, writes JSON, and leaves nothing for a second time."""
+    from bridge.wire import mend, message, rawjson, shapes
+
+    # The first byte chooses a method, and the rest is tried as each kind of content.
+    methods = sorted({*shapes.RESULTS, *shapes.SERVER_PARAMS, *shapes.CLIENT_PARAMS})
+    method = methods[sum(data[:1]) % len(methods)]
+    for key in (b"result", b"error", b'method":"%b","params' % method.encode()):
+        with suppress(*rawjson.MALFORMED):
+            messages += message.decode(b'{"jsonrpc":"2.0","id":1,"%b":%b}' % (key, data[1:]))
+    for decoded in messages if rawjson.is_utf8(data[1:]) else ():
+        for mender in (mend.from_server, mend.from_client) if decoded.method else (partial(mend.response, method),):
+            try:
+                once = mender(decoded, len)
+            except mend.UnusableError:
+                continue
+            assert (once.id, once.method) == (decoded.id, decoded.method)
+            assert mender(once, len) is once
+            with suppress(RecursionError):
+                message.decode(once.encode())
+            if not decoded.method and not once.error and method in shapes.VERBATIM_RESULTS:
+                assert once.fields["result"] == decoded.fields["result"]
 
 
 if __name__ == "__main__":
