@@ -1,0 +1,54 @@
+"""Whatever a tool returns, a client gets the same bytes as it did from the release before mending."""
+
+import json
+import random
+
+import pytest
+
+from tests.promises.versions import RELEASES, Version, installed
+from tests.support.client import Client, Modern, request
+
+KEYS = ["content", "isError", "structuredContent", "_meta", "type", "text", "tools", "error", "nextCursor", "contents"]
+SCALARS = [
+    *(b"null", b"true", b"false", b"1.10", b"-0", b"1E400", b"12345678901234567890123", b"NaN", b"-Infinity"),
+    *(b'"true"', rb'"{\"a\": 1}"', rb'"\ud83d"', rb'"\u00e9\/"', b'"\xff\xc3"', '"é\u2028\u0085😀"'.encode()),
+]
+
+
+def spaced(chance, parts):
+    return b",".join(chance.choice([b"", b" ", b"\t"]) + part + chance.choice([b"", b" "]) for part in parts)
+
+
+def any_object(chance, depth):
+    # No key comes twice: beside a lone surrogate, the release refused that.
+    keys = chance.sample(KEYS, chance.randrange(5))
+    return b"{%b}" % spaced(chance, [b'"%b": %b' % (key.encode(), any_value(chance, depth - 1)) for key in keys])
+
+
+def any_value(chance, depth):
+    kind = chance.randrange(3) if depth else 0
+    if kind == 1:
+        return b"[%b]" % spaced(chance, [any_value(chance, depth - 1) for _ in range(chance.randrange(3))])
+    return any_object(chance, depth) if kind else chance.choice(SCALARS)
+
+
+@pytest.mark.parametrize("stateless", [False, True], ids=["session", "stateless"])
+async def test_results_pass_as_they_did(old, embed, spawn, http, stateless):
+    release = Version(installed(RELEASES[0]) / "bin/python", spawn).serve(old.url)
+    urls = release.url, (await embed()).url
+    before, now = [Modern(http, url) if stateless else await Client(http, url).initialize() for url in urls]
+
+    async def body(client, method, result, surplus=b""):
+        reply = client.start(request(method, {"name": "t"} if method != "resources/read" else {"uri": "a://b"}))
+        peer, asked = await old.next()
+        spelled_id = json.dumps(asked["id"]).encode()
+        await peer.write(old.frame(b'{"jsonrpc":"2.0","id":%b,"result":%b%b}' % (spelled_id, result, surplus)))
+        return await (await reply).response.read()
+
+    chance = random.Random(0)
+    for index in range(200):
+        method = chance.choice(["tools/call", "tools/call", "resources/read", "prompts/get"])
+        result = any_object(chance, 3) if index else b'{"content": "%b"}' % (b"x" * 600_000)
+        expected = await body(before, method, result)
+        assert b'"result":{' in expected, result
+        assert await body(now, method, result, chance.choice([b"", b',"error":null', b',"extra":1'])) == expected
