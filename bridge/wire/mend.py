@@ -5,7 +5,6 @@ and in one that is not, every sound value keeps its bytes.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
 
@@ -69,37 +68,35 @@ def response(method: str, message: Message, note: Note) -> Message:
 def from_server(message: Message, note: Note) -> Message:
     """A server's request or notification. What cannot be mended in a request is left for the client to refuse."""
     shape = shapes.SERVER_PARAMS.get(message.method, shapes.OTHER_PARAMS)
-    return _with_params(message, shape, note, may_drop=not message.is_request)
+    return _enveloped(message, "params", _params(message, shape, note, may_drop=not message.is_request), note)
 
 
 def from_client(message: Message, note: Note) -> Message:
-    """A client's request or notification. What cannot be mended is left for the server to refuse."""
-    fields, params, meta = message.fields, message.params, message.meta
+    """A client's request or notification. Its envelope and what cannot be mended are left for the server to judge."""
+    params, meta = message.params, message.meta
     if (
-        len(fields) == 2 + message.is_request + bool(params)
+        (params or "params" not in message.fields)
         and message.method not in _ALWAYS_CHECKED
         and _NULL not in params.values()
         and ("arguments" not in params or memoryview(params["arguments"])[0] == _OPEN_BRACE)
         and (meta.get("progressToken") != _NULL if meta else "_meta" not in params)
-        and "jsonrpc" in fields
-    ) or not message.method:
+    ):
         return message
     shape = shapes.CLIENT_PARAMS.get(message.method, shapes.OTHER_CLIENT_PARAMS)
-    mended = _with_params(message, shape, note, may_drop=False)
-    if mended is not message:
-        with suppress(*rawjson.MALFORMED):
-            mended.read_params()
+    content = _params(message, shape, note, may_drop=False)
+    if content is None or content is message.fields["params"]:
+        return message
+    mended = Message({**message.fields, "params": content}, message.large)
+    mended.meta = rawjson.members_or_none(mended.params.get("_meta"))
     return mended
 
 
-def _with_params(message: Message, shape: Object, note: Note, *, may_drop: bool) -> Message:
+def _params(message: Message, shape: Object, note: Note, *, may_drop: bool) -> Raw | None:
     params = message.fields.get("params")
     if params == _NULL:
         note("replaced a null `params`")
         params = Raw(b"{}")
-    if params is not None:
-        params = _Walk(MAX_PARAMS_STEPS, may_drop=may_drop).run(shape, params, "params", note) or params
-    return _enveloped(message, "params", params, note)
+    return params and (_Walk(MAX_PARAMS_STEPS, may_drop=may_drop).run(shape, params, "params", note) or params)
 
 
 def _enveloped(message: Message, key: str, content: Raw | None, note: Note) -> Message:
