@@ -20,7 +20,7 @@ from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.wire import message as jsonrpc
-from bridge.wire import programs, rawjson, revisions, server_errors
+from bridge.wire import mend, programs, rawjson, revisions, server_errors
 from bridge.wire.event_id import EventId
 from bridge.wire.message import Message, Outcome
 
@@ -144,6 +144,7 @@ class Session:
             self._introduce("session opened")
             done(jsonrpc.result(request.id, {**self._offer(outcome), "protocolVersion": self.revision}))
 
+        request = mend.from_client(request, self.upstream.note_mending)
         self._join_conversation(bytes(request.fields.get("params", b"{}")), caller)
         self.opening, self.client_name = True, jsonrpc.client_name(request.params.get("clientInfo"))
         self.conversation.hasty = programs.named(self.client_name).hasty and not self.conversation.shared

@@ -33,7 +33,8 @@ async def test_params_and_results_keep_their_bytes(old, client):
     peer, call = await old.next()
     assert b'"params":%b,"extra":[1]' % odd in peer.last_body
     await peer.write(b'data: {"result":%b,"more":true,"id":%d,"jsonrpc":"2.0"}\n\n' % (odd, call["id"]))
-    assert await (await pending).response.read() == b'{"jsonrpc":"2.0","result":%b,"more":true,"id":1}' % odd
+    # Strict clients refuse an envelope with a member that they do not know.
+    assert await (await pending).response.read() == b'{"jsonrpc":"2.0","result":%b,"id":1}' % odd
 
 
 async def test_a_call_with_more_to_say_becomes_a_stream(old, client):

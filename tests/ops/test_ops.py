@@ -57,15 +57,16 @@ async def test_sessions(old, embed, http):
 async def test_tools_follows_every_page_and_keeps_the_admin_token(old, embed, http):
     base = (await embed(admin_token="a")).base
     pending = asyncio.ensure_future(http.get(base + "/tools", headers={"Authorization": "Bearer a"}))
+    one, two = ({"name": name, "inputSchema": {"type": "object"}} for name in "ab")
     for cursor, page in [
-        (None, {"tools": [1], "nextCursor": "b"}),
+        (None, {"tools": [one], "nextCursor": "b"}),
         ("b", {"tools": [], "nextCursor": "c"}),
-        ("c", {"tools": [2]}),
+        ("c", {"tools": [two]}),
     ]:
         peer, call = await old.next()
         assert call["params"].get("cursor") == cursor
         await peer.reply(call, page)
-    assert await (await pending).json() == {"tools": [1, 2]}
+    assert await (await pending).json() == {"tools": [one, two]}
     assert not any("Authorization" in post.headers for post in old.posts)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.client import META, Modern, reason, request, retry, tool, until
 
-FORM = {"message": "Name?", "requestedSchema": {"type": "object"}}
+FORM = {"message": "Name?", "requestedSchema": {"type": "object", "properties": {}}}
 ACCEPT = {"action": "accept"}
 
 
