@@ -2,7 +2,8 @@
 
 It knows the old transport and the handshake revisions, and nothing later. Whatever else the suite
 finds at the bridge's /mcp is the bridge's work. The names of tools, prompts, resources and form
-fields, and the forms' defaults, are fixed by the suite.
+fields, and the forms' defaults, are fixed by the suite. An unknown method or resource gets the very
+error that the Python SDK 1.30 gives, which is not the one that the specification asks for.
 """
 
 import asyncio
@@ -61,7 +62,7 @@ class Connection:
     async def serve(self, key, method, params):
         try:
             if method not in METHODS:
-                raise RpcError(-32601, f"no method {method}")
+                raise RpcError(-32602, "Invalid request parameters", data="")
             self.send(id=key, result=await evaluate(METHODS[method], self, params))
         except RpcError as failure:
             self.send(id=key, error=failure.error)
@@ -317,7 +318,7 @@ def read_resource(connection, params):
     if match := re.fullmatch(r"test://template/([^/]+)/data", uri):
         return {"contents": [{"uri": uri, "mimeType": "text/plain", "text": f"Record {match[1]}."}]}
     if uri not in RESOURCES:
-        raise RpcError(-32002, "no such resource", data={"uri": uri})
+        raise RpcError(0, f"Unknown resource: {uri}")
     return {"contents": [{"uri": uri, **RESOURCES[uri]}]}
 
 
