@@ -7,10 +7,11 @@ RELEASES := $(foreach commit,$(shell cat tests/promises/releases.txt),\
 	$(shell git cat-file -e '$(commit)^{commit}' 2>/dev/null && echo .peers/release-$(commit)/ready))
 QUICK := $(addprefix tests/,test_structure.py core wire front sessions upstream ops/test_ops.py security/test_credentials.py)
 OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/bench/others/node_modules
+SERVERS := $(foreach peer,mcp-1.30.0 grafana-1.0.0 grafana-2.1.1 java-sdk,.peers/$(peer)/ready)
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run quick test test-node test-clients lint fuzz chaos machine restarts image bench
+.PHONY: run quick test test-node test-clients test-servers lint fuzz chaos machine restarts image bench
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -19,13 +20,16 @@ quick: .venv/test-ready ## The core, wire/ and HTTP inside one process: no peer 
 	$(BIN)/pytest -q -m "not command" $(QUICK) $(ARGS)
 
 test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
-	$(BIN)/pytest -m "not node and not clients" $(ARGS)
+	$(BIN)/pytest -m "not node and not clients and not servers" $(ARGS)
 
 test-node: .venv/test-ready $(PEERS) tests/node/node_modules ## Conformance and TypeScript peers; needs Node 22
 	$(BIN)/pytest -m node $(ARGS)
 
 test-clients: .venv/test-ready .peers/mcp-1.30.0/ready .peers/clients/ready tests/clients/node_modules ## Real clients; needs Linux, Node 22 and chromium
 	tests/clients/loopback-only.sh $(BIN)/pytest -m clients $(ARGS)
+
+test-servers: .venv/test-ready $(SERVERS) tests/node/node_modules tests/servers/node_modules ## Real servers; needs Linux, Node 22 and a JDK 17
+	tests/clients/loopback-only.sh $(BIN)/pytest -m servers $(ARGS)
 
 bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/node/node_modules ## About 45 minutes; needs Node 22 and redis-server
 	$(BIN)/python -m compileall -q bridge
@@ -76,6 +80,18 @@ endef
 
 .peers/bench-%/ready: tests/bench/others/%.txt
 	$(environment)
+
+# Grafana's server is one Go program: on mcp-go in 1.0.0, and on the official SDK in 2.1.1.
+.peers/grafana-%/ready: | .venv/ready
+	$(PIP) install --no-deps --only-binary :all: --upgrade --target $(@D) mcp-grafana==$*
+	chmod +x $(@D)/mcp_grafana/bin/mcp-grafana
+	@touch $@
+
+.peers/java-sdk/ready: tests/servers/java-sdk.txt tests/servers/unpack_java_sdk.py | .venv/ready
+	rm -rf $(@D)
+	$(PIP) download --no-deps --only-binary :all: --python-version 3.12 --dest $(@D) -r $<
+	$(BIN)/python tests/servers/unpack_java_sdk.py $(@D)
+	@touch $@
 
 # A release as its users installed it. Its source stays, for its examples.
 .peers/release-%/ready:
