@@ -8,13 +8,12 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
-from bridge.core.broadcast import Fate
 from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.wire import mend, rawjson
+from bridge.wire import mend
 from bridge.wire import message as jsonrpc
 from bridge.wire.large import Encoded
 from bridge.wire.message import Message, Outcome
@@ -24,9 +23,8 @@ Confirm = Callable[[Failure | None], object]
 
 # After the reply to one of the bridge's own requests, its POST may still bring a cookie, or prove the POST URL.
 _POST_LINGER = 1.0
-# Some servers send noise that looks like an answer without an id. The true answer gets this long to follow it.
-STRAY_GRACE_SECONDS = 0.1
-_NOTIFICATION_REPLY_SECONDS = 10.0
+# Some servers answer a notification, and do so within this time.
+NOTIFICATION_REPLY_SECONDS = 10.0
 # Pongs and refusals that wait to be sent on one connection, and how many are sent at one time.
 MAX_OWN_REPLIES, _REPLIES_AT_ONCE = 1000, 4
 
@@ -152,14 +150,14 @@ class Connection:
         self.failure: Failure | None = None  # why it is closing or closed
         self.heard = 0  # messages so far
         self.accepted_at = -math.inf  # when the upstream last took `credentials`, unless it has refused them since
-        self._notified, self._notified_at = 0, 0.0
+        self.notified, self.notified_at = 0, 0.0  # how many notifications it has carried lately, and the last when
         self.opened_at = 0.0
         self.cancelled_at = -math.inf  # when it last carried a cancel
         self.checking = False  # whether it is dead: see `liveness`
         self.excerpt: Callable[[bytes], str] = lambda _: ""  # masks its secrets in a server's text, once it is open
         self._opened: Confirm = ignore
         self._timer = NO_TIMER
-        self._requests: dict[int, Callable[[Outcome], None]] = {}
+        self.requests: dict[int, Callable[[Outcome], None]] = {}  # the bridge's own, by id
         self._deliveries = self._replying = 0
         self._own_replies: list[Encoded] = []
 
@@ -237,7 +235,7 @@ class Connection:
         timer = NO_TIMER
 
         def end(outcome: Outcome) -> None:
-            del self._requests[request_id]
+            del self.requests[request_id]
             timer.cancel()
             post.abort()
             done(outcome)
@@ -259,7 +257,7 @@ class Connection:
             what = f"did not answer `{method}` within {timeout:g} s (--connect-timeout). {upstream.advice}"
             end(upstream.failure("upstream_timeout", what))
 
-        self._requests[request_id] = replied
+        self.requests[request_id] = replied
         upstream.broadcasts.sent.append((request_id, self.id))
         timer = upstream.clock.after(timeout, expired)
         post = self.post(jsonrpc.notification(method, params, id=request_id), credentials, posted)
@@ -299,33 +297,6 @@ class Connection:
             opened, self._opened = self._opened, ignore
             opened(None)
 
-    def received(self, message: Message) -> None:
-        if not message.method:
-            if message.id and message.id != b'""':
-                self._replied(message.id, message)
-            elif ("result" in message.fields or "error" in message.fields) and not self._answers_notification(message):
-                self._stray(message)
-            return
-        self.heard += 1
-        if self.failure:
-            return
-        if message.method == "ping" and message.id:
-            self.reply_itself(jsonrpc.result(message.id, {}))
-        elif self.user and (not self.upstream.broadcasts.proven or self._is_mine(message)):
-            self.user.received(self, mend.from_server(message, self.upstream.note_mending))
-
-    def received_unusable(self, raw_id: bytes, is_request: bool | None, failure: Failure) -> None:
-        """A message cannot be passed on. Nobody is left waiting for it."""
-        if is_request:
-            self.upstream.tally.drops["unusable"] += 1
-            log.warning("dropped a message", upstream=self.upstream.label, cause=str(failure))
-            if raw_id and self.state is not AWAITING_ENDPOINT:
-                self.reply_itself(jsonrpc.error(raw_id, failure))
-        elif raw_id:
-            self._replied(raw_id, failure)
-        elif is_request is not None:
-            self._stray(failure)
-
     def complaint(self, reason: str, what: str, said: bytes) -> Failure:
         """It quotes the server, unless callers share the connection and the words may be another's."""
         if self.user and self.user.shared:
@@ -339,7 +310,7 @@ class Connection:
         try:
             return mend.response(method, reply, self.upstream.note_mending)
         except mend.UnusableError as why:
-            return self.complaint("reply_malformed", f"sent a reply that cannot be used, as {why}", _start_of(reply))
+            return self.complaint("reply_malformed", f"sent a reply that cannot be used, as {why}", start_of(reply))
 
     def close(self, failure: Failure) -> None:
         """The stream has ended, could not be opened, or is no longer wanted."""
@@ -356,62 +327,14 @@ class Connection:
             self.user.closed(self, previous)
         opened, self._opened = self._opened, ignore
         opened(failure)
-        for replied in list(self._requests.values()):
+        for replied in list(self.requests.values()):
             replied(failure)
         self.excerpt = lambda _: ""  # lets go of the transport
 
-    def _replied(self, raw_id: bytes, outcome: Outcome) -> None:
-        request_id = jsonrpc.our_id(raw_id)
-        if not request_id:
-            return  # a heartbeat, or the reply to a client that is not the bridge's
-        self.heard += 1
-        if request_id in self._requests:
-            self._requests[request_id](outcome)
-        elif not (self.user and self.user.replied(self, request_id, outcome)):
-            self.upstream.broadcasts.unexpected_reply(request_id, self.id)
-
-    def _answers_notification(self, reply: Message) -> bool:
-        """Some servers answer a notification, with a null id. Each that was sent lately excuses one such reply."""
-        code = rawjson.value(rawjson.members_or_none(reply.error).get("code"))
-        lately = self.upstream.clock.now - self._notified_at < _NOTIFICATION_REPLY_SECONDS
-        if excused := lately and self._notified > 0 and (not reply.error or code in (-32600, -32601)):
-            self._notified -= 1
-        return excused
-
     def note_notification(self) -> None:
         now = self.upstream.clock.now
-        self._notified = self._notified * (now - self._notified_at < _NOTIFICATION_REPLY_SECONDS) + 1
-        self._notified_at = now
-
-    def _stray(self, outcome: Outcome) -> None:
-        """An answer that names no request."""
-        if self.upstream.broadcasts.proven and self._calling() not in ([self.id], []):
-            return
-        if isinstance(outcome, Message):
-            if "result" in outcome.fields and not outcome.error:
-                outcome = self.complaint("reply_malformed", "sent a result without an id", _start_of(outcome))
-            elif self.user and self.user.shared:
-                outcome = self.complaint("upstream_refused", "sent an error without an id", _start_of(outcome))
-            else:
-                outcome = self.mended("", outcome)
-        if self.state is HANDSHAKE and len(self._requests) == 1:
-            (request_id,) = self._requests
-            self.upstream.clock.after(STRAY_GRACE_SECONDS, lambda: self._requests.get(request_id, ignore)(outcome))
-        elif self.user:
-            self.user.strayed(outcome)
-
-    def _calling(self) -> list[int]:
-        return [connection_id for connection_id, has_call in self.upstream.calling.items() if has_call()]
-
-    def _is_mine(self, message: Message) -> bool:
-        """At a server that sends every message to every stream."""
-        if not message.id and message.method != "notifications/message":
-            return True
-        fate = self.upstream.broadcasts.fate(message.encode(), self.id, self._calling())
-        if fate is Fate.REFUSE and message.id:
-            text = "the server sends every message to every stream, so the bridge cannot tell whom to ask"
-            self.reply_itself(jsonrpc.error(message.id, Failure("client_unavailable", text)))
-        return fate is Fate.DELIVER
+        self.notified = self.notified * (now - self.notified_at < NOTIFICATION_REPLY_SECONDS) + 1
+        self.notified_at = now
 
     def _never_opened(self) -> None:
         upstream, began = self.upstream, self.state is AWAITING_ENDPOINT
@@ -423,7 +346,8 @@ class Connection:
         self.close(upstream.failure(reason, what))
 
 
-def _start_of(message: Message) -> bytes:
+def start_of(message: Message) -> bytes:
+    """Enough of it to quote, whatever its size."""
     return b"{%b}" % b",".join(
         b'"%b":%b' % (key[:40].encode(), bytes(memoryview(raw)[:1000]))
         for key, raw in islice(message.fields.items(), 8)

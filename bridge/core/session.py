@@ -19,8 +19,8 @@ from bridge.core.stream import Event, Kind, Reader, Stream
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.wire import message as jsonrpc
 from bridge.wire import mend, programs, rawjson, revisions, server_errors
+from bridge.wire import message as jsonrpc
 from bridge.wire.event_id import EventId
 from bridge.wire.message import Message, Outcome
 

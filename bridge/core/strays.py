@@ -2,9 +2,10 @@
 
 from bridge.core.call import ENDED, RESPONSE, Call
 from bridge.core.clock import NO_TIMER, Clock
-from bridge.core.connection import STRAY_GRACE_SECONDS
 from bridge.wire.message import Outcome
 
+# Some servers send noise that looks like an answer without an id. The true answer gets this long to follow it.
+STRAY_GRACE_SECONDS = 0.1
 _MAX_STRAYS = 100
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import aiohttp
 
 from bridge.core.connection import Connection
+from bridge.core.inbox import Inbox
 from bridge.core.intake import Download, Verdict
 from bridge.driver import Driver
 from bridge.errors import Failure
@@ -30,6 +31,7 @@ class Reader:
     def __init__(self, driver: Driver, connection: Connection, named_endpoint: Callable[[bytes], None]) -> None:
         self._driver = driver
         self._connection = connection
+        self._inbox = Inbox(connection)
         self._upstream = connection.upstream
         self._named_endpoint = named_endpoint
         self._parser = sse.Parser(self._upstream.settings.max_message)
@@ -82,7 +84,7 @@ class Reader:
             for data in events or [body]:
                 for message in self._decode(data):
                     if message.id and not message.method and ("result" in message.fields or message.error):
-                        self._connection.received(message)
+                        self._inbox.received(message)
 
     async def _find_room(self, events: list[sse.Event | Skimmer]) -> None:
         """Count what the parser holds, and wait if there is no room for more."""
@@ -115,10 +117,10 @@ class Reader:
         with self._driver:
             for event in events:
                 if isinstance(event, Skimmer):
-                    self._connection.received_unusable(event.id, event.is_request, self._too_large())
+                    self._inbox.received_unusable(event.id, event.is_request, self._too_large())
                 elif event.name == b"message" and self._has_endpoint:
                     for message in self._decode(event.data):
-                        self._connection.received(message)
+                        self._inbox.received(message)
                 elif event.name == b"endpoint" or (
                     event.name == b"message" and event.data.startswith((b"/", b"?", b"http"))
                 ):
@@ -132,10 +134,10 @@ class Reader:
         if b'"jsonrpc"' in event.data:
             self._upstream.note_mending("a message comes in an event of another name")
             for message in self._decode(event.data):
-                self._connection.received(message)
+                self._inbox.received(message)
         elif event.name == b"error":
             failure = self._connection.complaint("upstream_refused", "sent an error event", bytes(event.data[:_QUOTED]))
-            self._connection.received_unusable(b"", False, failure)
+            self._inbox.received_unusable(b"", False, failure)
 
     def _decode(self, data: bytes | bytearray) -> list[Message]:
         if payloads.enabled:
@@ -158,7 +160,7 @@ class Reader:
         if skimmer.id or is_request is not None:  # else it is a heartbeat
             what = "sent a message that is not valid JSON-RPC"
             failure = failure or self._connection.complaint("reply_malformed", what, bytes(data[:_QUOTED]))
-            self._connection.received_unusable(skimmer.id, is_request, failure)
+            self._inbox.received_unusable(skimmer.id, is_request, failure)
         return []
 
     def _past_limit(self, error: rawjson.LimitError) -> Failure:

@@ -6,6 +6,7 @@ from functools import partial
 from bridge.core.caller import Caller, Credentials
 from bridge.core.connection import Abort, Close, Open, Post
 from bridge.core.cookie_session import first_record, session_id_of
+from bridge.core.inbox import Inbox
 from bridge.core.mount import Mount
 from bridge.core.process import Core
 from bridge.core.stream import StreamState
@@ -58,7 +59,7 @@ class Peer:
 
     def emit(self, **message):
         if not self.closed:
-            self.connection.received(jsonrpc.decode(json.dumps({"jsonrpc": "2.0", **message}).encode())[0])
+            Inbox(self.connection).received(jsonrpc.decode(json.dumps({"jsonrpc": "2.0", **message}).encode())[0])
 
     def send(self, **message):
         self.emit(**message)
