@@ -62,6 +62,14 @@ def trust(settings: Settings) -> ssl.SSLContext | bool:
     return context
 
 
+def address_of(stream: aiohttp.ClientResponse) -> str:
+    """The IP address that an open response comes from, or "" if a URL could not name it."""
+    transport = stream.connection and stream.connection.transport
+    peer = transport.get_extra_info("peername") if transport else None
+    link_local = peer and len(peer) == 4 and peer[3]
+    return str(peer[0]) if peer and not link_local else ""
+
+
 def proxy_for(url: URL) -> URL | None:
     """Resolved once: aiohttp's `trust_env` does it for each request, at four times the cost, and reads .netrc."""
     proxies = urllib.request.getproxies()

@@ -23,7 +23,11 @@ _SHORTEST_REPLY = len('{"id":1,"result":0}')
 
 
 class Transport:
-    """Finds the POST URL that works, whatever the server names. It never leaves the configured origin."""
+    """Finds the POST URL that works, whatever the server names. It never leaves the configured origin.
+
+    A name may stand for several servers, or move to another. Only the one that holds the stream knows the
+    connection, so POSTs go to its address, and carry the name in `Host` and in the TLS handshake.
+    """
 
     def __init__(self, client: UpstreamClient, driver: Driver, connection: Connection) -> None:
         self.endpoint_form = ""  # these two are for `check`
@@ -33,7 +37,9 @@ class Transport:
         self._driver = driver
         self._connection = connection
         self._base = client.upstream.url
+        self._address = ""  # of the stream's server, unless a proxy chooses it
         self._url: URL | None = None
+        self._pinned_url: URL | None = None  # the same with the address for its name, if that makes a difference
         self._other_url: URL | None = None  # tried if the first POST gets 404
         self._prefixed = client.needs_prefix
         self._cookies: aiohttp.CookieJar | None = None
@@ -45,6 +51,7 @@ class Transport:
         try:
             stream = await self._get(connection.credentials)
             try:
+                self._address = "" if self._client.proxy else network.address_of(stream)
                 with self._driver:
                     connection.stream_began(self._excerpt)
                 failure = self._upstream.failure("upstream_lost", await self._reader.read(stream.content))
@@ -62,13 +69,17 @@ class Transport:
         if payloads.enabled:
             payloads.log("to upstream", bytes(body))
         for _ in range(_MAX_REDIRECTS):
-            url = urls.with_query(self._url, credentials.query) if credentials.query else self._url
+            url, pinned = self._url, self._pinned_url
+            headers = self._headers(url, credentials)
+            if pinned and "Host" not in client.headers:
+                headers += (("Host", url.host_port_subcomponent or ""),)
             try:
                 response = await client.http_for_posts.request(
                     "POST",
-                    url,
+                    urls.with_query(pinned or url, credentials.query) if credentials.query else pinned or url,
                     data=network.json_body(body),
-                    headers=self._headers(url, credentials) or None,
+                    headers=headers or None,
+                    server_hostname=url.raw_host if pinned else None,
                     allow_redirects=False,  # aiohttp would turn it into a GET, or take credentials elsewhere
                 )
                 accepted, content = response.status < 300, response.content
@@ -81,7 +92,7 @@ class Transport:
             except TRANSPORT_ERRORS as error:
                 raise client.post_broke(error) from None
             if "Set-Cookie" in response.headers:
-                self._keep_cookies(response)
+                self._keep_cookies(response, url)
             if accepted:
                 if self._other_url:
                     self._other_url, client.needs_prefix = None, self._prefixed
@@ -89,16 +100,21 @@ class Transport:
                     self._reader.read_body(reply)
                 return
             if response.status in (307, 308):
-                target = self._redirect(response, url)
+                target = self._redirect(response, url := urls.with_query(url, credentials.query))
                 same_query = target.raw_query_string == url.raw_query_string
                 query = (self._url if same_query else target).raw_query_string
-                self._url = urls.located(target, target.raw_path, query)
+                self._post_to(urls.located(target, target.raw_path, query))
             elif response.status == 404 and self._other_url and "prefix" not in self.repairs:
-                self._url, self._prefixed = self._other_url, not self._prefixed
+                self._post_to(self._other_url)
+                self._prefixed = not self._prefixed
                 self.repairs |= {"prefix"}
             else:
                 break
         raise client.refusal(response, reply, credentials)
+
+    def _post_to(self, url: URL) -> None:
+        pins = self._address and url.raw_host == self._base.raw_host != self._address
+        self._url, self._pinned_url = url, url.with_host(self._address) if pins else None
 
     def _excerpt(self, text: bytes) -> str:
         cookies = ";".join(morsel.value for morsel in self._cookies or ())
@@ -112,7 +128,7 @@ class Transport:
                 headers = _GET_HEADERS + self._headers(url, credentials)
                 response = await client.http.get(url, headers=headers, allow_redirects=False)
                 if "Set-Cookie" in response.headers:
-                    self._keep_cookies(response)
+                    self._keep_cookies(response, url)
                 if response.status == 200 and response.content_type == "text/event-stream":
                     self._base = url
                     return response
@@ -148,10 +164,10 @@ class Transport:
         pairs += [f"{name}={morsel.coded_value}" for name, morsel in cookies.items()]
         return (*given.items(), ("Cookie", "; ".join(pairs)))
 
-    def _keep_cookies(self, response: aiohttp.ClientResponse) -> None:
+    def _keep_cookies(self, response: aiohttp.ClientResponse, url: URL) -> None:
         if self._cookies is None:
             self._cookies = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # unsafe: IP hosts too
-        self._cookies.update_cookies_from_headers(response.headers.getall("Set-Cookie"), response.url)
+        self._cookies.update_cookies_from_headers(response.headers.getall("Set-Cookie"), url)
 
     def _named_endpoint(self, data: bytes) -> None:
         upstream = self._upstream
@@ -169,8 +185,9 @@ class Transport:
         prefixed = urls.with_prefix(self._base, url)
         if upstream.settings.messages_url:
             given = URL(upstream.settings.messages_url)
-            self._url = urls.with_query(given, url.raw_query_string)
+            self._post_to(urls.with_query(given, url.raw_query_string))
         else:
-            self._url, other = (prefixed, url) if self._prefixed else (url, prefixed)
-            self._other_url = other if other != self._url else None
+            first, other = (prefixed, url) if self._prefixed else (url, prefixed)
+            self._post_to(first)
+            self._other_url = other if other != first else None
         self._connection.endpoint_came()
