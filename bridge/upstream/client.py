@@ -26,6 +26,12 @@ _WARY_IDLE_SECONDS, _WARY_SECONDS = 0.1, 3600.0
 # How the official Go SDK refuses the POST of a method that it does not know.
 _GO_UNKNOWN_METHOD = b"JSON RPC not handled"
 _LONGEST_RETRY_AFTER = 3600
+_AUTH_SCHEME = re.compile(r"(?i)^(?:bearer|basic|dpop|token) +")
+# Any other segment of an endpoint's path may be its session id, even one that is short and all letters.
+_ROUTE_WORDS = re.compile(
+    r"(?i)(?:(?:api|call|client|endpoint|event|json|mcp|message|post|request|rpc|send|server|session|sse|stream|tool)"
+    r"s?[-_.]?)+"
+)
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -46,7 +52,7 @@ class UpstreamClient:
             login = unquote(given.raw_user or "") + ":" + unquote(given.raw_password or "")
             self.headers.setdefault("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
         self.header_pairs = tuple(self.headers.items())
-        self._secrets = [*self.headers.values(), given.raw_user or "", given.raw_password or ""]
+        self._login = given.raw_user or "", given.raw_password or ""
         self.proxy = network.proxy_for(upstream.url)
         self._trust = network.trust(settings)
         self._wary_until = -math.inf
@@ -149,9 +155,12 @@ class UpstreamClient:
 
     def secrets(self, url: URL, credentials: Credentials, cookies: str) -> list[str]:
         """Whatever of a request an error must not echo."""
-        sent = [*self._secrets, *(content for _, content in credentials.headers), *re.split(r"[;=]", cookies)]
+        headers = (*self.header_pairs, *credentials.headers)
+        sent = [*self._login, *(_AUTH_SCHEME.sub("", content) for _, content in headers)]
+        sent += [part for pair in cookies.split(";") for part in (pair.partition("=")[2] or pair).split("=")]
         sent += [pair.partition("=")[2] or pair for pair in f"{url.raw_query_string}&{credentials.query}".split("&")]
-        return sent + [part for part in url.raw_parts if part not in self.upstream.url.raw_parts]
+        path = [part for part in url.raw_parts if part not in self.upstream.url.raw_parts]
+        return sent + [part for part in path if not _ROUTE_WORDS.fullmatch(part)]
 
 
 def _seconds_until(retry_after: str) -> int:

@@ -117,7 +117,7 @@ class Transport:
         self._url, self._pinned_url = url, url.with_host(self._address) if pins else None
 
     def _excerpt(self, text: bytes) -> str:
-        cookies = ";".join(morsel.value for morsel in self._cookies or ())
+        cookies = ";".join(f"{morsel.key}={morsel.value}" for morsel in self._cookies or ())
         return scrub.excerpt(text, self._client.secrets(self._url or self._base, self._connection.credentials, cookies))
 
     async def _get(self, credentials: Credentials) -> aiohttp.ClientResponse:
