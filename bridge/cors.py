@@ -1,6 +1,6 @@
 """Lets pages on allowed origins read what the bridge sends. The guard decides which those are."""
 
-from aiohttp import web
+from aiohttp import hdrs, web
 
 ALLOWED_ORIGIN = web.RequestKey("allowed_origin", str)
 
@@ -15,11 +15,12 @@ def preflight(request: web.Request) -> web.Response:
     }
     response = web.Response(status=204, headers=headers)
     add_headers(request, response)
+    response.headers["Vary"] = "Origin, Access-Control-Request-Headers"
     return response
 
 
 def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[hdrs.VARY] = "Origin"  # without one too, or a cache would give that reply to a page
     if "Origin" in request.headers and ALLOWED_ORIGIN in request:
         response.headers["Access-Control-Allow-Origin"] = request[ALLOWED_ORIGIN]
         response.headers["Access-Control-Expose-Headers"] = "Mcp-Session-Id, WWW-Authenticate, Retry-After"
-        response.headers["Vary"] = "Origin"

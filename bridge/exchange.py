@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from bridge import cors
 from bridge.core.caller import Caller
@@ -46,11 +46,13 @@ class Exchange:
 
     def begin(self, response: web.StreamResponse) -> Awaitable[object]:
         """Start a streamed response. Its headers are gone by the time that the handler returns it."""
-        cors.add_headers(self.request, response)
-        if self.driver.core.draining:
+        request = self.request
+        cors.add_headers(request, response)
+        # HTTP/1.0 has no chunks, so only closing the socket ends a stream.
+        if self.driver.core.draining or not request.keep_alive or request.version < HttpVersion11:
             response.force_close()
             response.headers["Connection"] = "close"  # aiohttp-sse says keep-alive by itself
-        return response.prepare(self.request)
+        return response.prepare(request)
 
     async def write(self, response: web.StreamResponse, data: bytes) -> None:
         timer = self.driver.loop.call_later(WRITE_TIMEOUT, self.abort)

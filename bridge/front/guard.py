@@ -79,7 +79,8 @@ class Guard:
     def _allows(self, origin: str) -> bool:
         normal = _origin(origin)
         listed = "*" in self._origins or (normal or origin) in self._origins
-        return origin.isascii() and (listed or is_loopback(_host(normal)))
+        host = _host(normal)
+        return origin.isascii() and (listed or is_loopback(host) or host.endswith(".localhost"))
 
     def _is_local(self, request: web.Request) -> bool:
         return self._may_be_local and "Forwarded" not in request.headers and "X-Forwarded-For" not in request.headers
@@ -90,7 +91,11 @@ class Guard:
             pairs = [pair for pair in query.split("&") if urls.parameter_name(pair) not in _SESSION_PARAMETERS]
             query = urls.quoted("&".join(pairs))
         forwarded = _pick(headers, self._forwarded)
-        trace = _pick(headers, self._traced) if "traceparent" in headers else ()
+        trace: Headers = ()
+        if "traceparent" in headers:
+            trace = _pick(headers, self._traced)
+        elif "baggage" in headers and "baggage" in self._traced:  # unlike tracestate, it has a meaning alone
+            trace = _pick(headers, ["baggage"])
         return Credentials(forwarded, query, trace) if forwarded or query or trace else NO_CREDENTIALS
 
 
