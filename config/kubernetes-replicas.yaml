@@ -34,11 +34,10 @@ spec:
             - name: MCPBRIDGE_STORE
               valueFrom:
                 secretKeyRef: {name: mcp-bridge, key: store}
-            - name: POD_IP
+            # Replicas reach each other at the address that they listen on, be it IPv4 or IPv6.
+            - name: MCPBRIDGE_HOST
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
-            - name: MCPBRIDGE_ADVERTISE
-              value: http://$(POD_IP):3000
             - name: MCPBRIDGE_LOG_FORMAT
               value: json
             - name: MCPBRIDGE_MAX_BUFFERED # well below the memory limit

@@ -301,7 +301,8 @@ def _own_address(settings: Settings) -> str:
     host = settings.host
     if host in ("0.0.0.0", "::"):
         try:
-            host = socket.gethostbyname(socket.gethostname())
+            family = socket.AF_INET6 if host == "::" else socket.AF_INET  # a listener takes only its own family
+            host = str(socket.getaddrinfo(socket.gethostname(), None, family)[0][4][0])
         except OSError:
             host = ""
     if not (host and settings.port):

@@ -14,7 +14,8 @@ from bridge.settings import Settings, is_loopback
 from bridge.wire.large import Encoded, Large
 
 MAX_HEADER = 65536  # aiohttp's 8,190 bytes are too few for some tokens
-_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+# macOS has TCP_KEEPALIVE in place of TCP_KEEPIDLE.
+_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 def http_client(trust: ssl.SSLContext | bool, proxy: URL | None, idle_seconds: float = 2) -> aiohttp.ClientSession:
@@ -55,6 +56,8 @@ def trust(settings: Settings) -> ssl.SSLContext | bool:
     if settings.upstream_insecure or not settings.upstream_ca:
         return not settings.upstream_insecure
     context = ssl.create_default_context()
+    # On by default since Python 3.13. It refuses a CA without `keyUsage`, as `openssl req -x509` makes them.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     try:
         context.load_verify_locations(settings.upstream_ca)
     except OSError as error:
