@@ -7,7 +7,7 @@ from aiohttp import web
 
 from bridge.core.mount import Mount
 from bridge.front import mcp, oauth, old_clients
-from bridge.front.entry import handler, plain_handler
+from bridge.front.entry import PlainServe, handler, plain_handler
 from bridge.front.guard import Guard
 from bridge.logs import server_logger
 from bridge.ops import health, listings, metrics, page
@@ -60,21 +60,21 @@ def create_app(settings: Settings) -> web.Application:
 def _add_mount(router: web.UrlDispatcher, bridge: Bridge, mount: Mount) -> None:
     client, prefix = bridge.executor.clients[mount.upstream], mount.prefix
     guard = Guard(mount.settings, client.headers)
+    streamable, sse = oauth.Resource(client, prefix + "/mcp"), oauth.Resource(client, prefix + "/sse")
     for path, front, resource in (
-        ("/mcp", mcp.claim, "/mcp"),
-        ("/sse", old_clients.claim_stream, "/sse"),
-        ("/messages", old_clients.claim_message, "/sse"),
+        ("/mcp", mcp.claim, streamable),
+        ("/sse", old_clients.claim_stream, sse),
+        ("/messages", old_clients.claim_message, sse),
     ):
         for slash in ("", "/"):
-            router.add_route("*", prefix + path + slash, handler(bridge, mount, guard, front, prefix + resource))
+            router.add_route("*", prefix + path + slash, handler(bridge, mount, guard, front, resource))
     router.add_get(prefix + "/tools", plain_handler(guard, partial(listings.tools, bridge, mount), admin=True))
 
-    documents = {
-        oauth.RESOURCE_METADATA + resource: partial(oauth.protected_resource, client, resource)
-        for resource in (prefix + "/mcp", prefix + "/sse")
+    documents: dict[str, PlainServe] = {
+        path: resource.metadata for resource in (streamable, sse) for path in resource.metadata_paths
     }
     if not prefix or len(bridge.mounts) == 1:
-        documents[oauth.RESOURCE_METADATA] = partial(oauth.protected_resource, client, prefix + "/mcp")
+        documents[oauth.RESOURCE_METADATA] = streamable.metadata
         documents["/.well-known/oauth-authorization-server"] = partial(oauth.authorization_server, client)
     for path, serve in documents.items():
         for method in ("GET", "OPTIONS"):

@@ -19,10 +19,11 @@ from bridge.wire import message as jsonrpc
 
 # Checks a request's form, and says what it needs. It changes nothing.
 Front = Callable[[Exchange], Claim]
+PlainServe = Callable[[web.Request, Caller], Awaitable[web.Response]]
 
 
-def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: str) -> Handler:
-    """`resource` is the path that OAuth clients of this front log in to."""
+def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: oauth.Resource) -> Handler:
+    """`resource` is what OAuth clients of this front log in to."""
     gate, driver, core = Gate(bridge), bridge.driver, bridge.core
 
     def refuse(exchange: Exchange | None, claim: Claim | None, failure: Failure) -> web.Response:
@@ -61,7 +62,7 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
                 with driver:
                     exchange.upload.release()
         if response.status in (401, 403):
-            oauth.point_at_bridge(mount.settings, request, response, resource)
+            await resource.complete_refusal(request, response)
         if core.draining and not response.prepared:  # a socket that was promised to stay open must do so
             response.force_close()
         cors.add_headers(request, response)
@@ -70,9 +71,7 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
     return handle
 
 
-def plain_handler(
-    guard: Guard, serve: Callable[[web.Request, Caller], Awaitable[web.Response]], *, admin: bool = False
-) -> Handler:
+def plain_handler(guard: Guard, serve: PlainServe, *, admin: bool = False) -> Handler:
     """For the routes that carry no MCP."""
 
     async def handle(request: web.Request) -> web.Response:

@@ -11,6 +11,7 @@ from yarl import URL
 from bridge.core.caller import AUTH_HEADERS, NO_CREDENTIALS, Caller, Credentials, Headers
 from bridge.cors import ALLOWED_ORIGIN
 from bridge.errors import Failure
+from bridge.front import oauth
 from bridge.settings import Settings, is_loopback
 from bridge.wire import cookie, urls
 
@@ -61,7 +62,7 @@ class Guard:
         settings, headers = self._settings, request.headers
         binding: tuple[str, ...] = ()
         if settings.token:
-            binding = (_bearer(request, settings.token) or _refuse("one of the bridge's tokens (--token)"),)
+            binding = (_bearer(request, settings.token) or _refuse(request, "one of the bridge's tokens (--token)"),)
         if settings.caller_header:
             named = tuple(",".join(content for _, content in _pick(headers, [name])) for name in settings.caller_header)
             binding += named if any(named) else ()
@@ -73,7 +74,7 @@ class Guard:
         if token and _bearer(request, [token]):
             return Caller(binding=(token,))
         if not self._is_local(request):
-            _refuse("the admin token (--admin-token), since it is not local")
+            _refuse(request, "the admin token (--admin-token), since it is not local")
         return Caller(self._credentials(request), local=True)
 
     def _allows(self, origin: str) -> bool:
@@ -117,9 +118,9 @@ def _bearer(request: web.Request, tokens: Iterable[str]) -> str | None:
     return matches[0] if matches and scheme.lower() == "bearer" else None
 
 
-def _refuse(needed: str) -> NoReturn:
+def _refuse(request: web.Request, needed: str) -> NoReturn:
     failure = Failure("unauthorized", f"this request needs `Authorization: Bearer` with {needed}.")
-    failure.challenge = 'Bearer realm="mcp-sse-bridge"'
+    failure.challenge = oauth.CHALLENGE + (f", {oauth.INVALID_TOKEN}" if oauth.has_token(request) else "")
     raise failure
 
 

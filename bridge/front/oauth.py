@@ -1,43 +1,123 @@
-"""OAuth discovery. The bridge is the resource that clients log in to; the upstream judges the token."""
+"""OAuth discovery and challenges. The bridge is the resource that clients log in to; the upstream judges the token."""
 
+import asyncio
+import math
 import re
+from contextlib import suppress
 
 from aiohttp import web
+from msgspec import Raw
+from yarl import URL
 
 from bridge.core.caller import Caller
 from bridge.errors import Failure
+from bridge.logs import log
 from bridge.settings import Settings
 from bridge.upstream import discovery
 from bridge.upstream.client import UpstreamClient
+from bridge.wire import rawjson
 
 RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
+CHALLENGE = 'Bearer realm="mcp-sse-bridge"'
+INVALID_TOKEN = 'error="invalid_token"'
 _SCHEME = re.compile(r"(?i)((?:^|,)\s*(?:bearer|dpop))(?:\s*(?=,|$)|(\s+))")  # the second group: parameters follow
+_HAS_ERROR = re.compile(r"(?i)[\s,]error\s*=")
+# To explain a refusal, the upstream's metadata is fetched this seldom, and waited for this long.
+_METADATA_KEPT_SECONDS, _METADATA_WAIT_SECONDS = 60.0, 1.0
 
 
-def public_base(settings: Settings, request: web.Request) -> str:
-    return settings.public_base or request.scheme + "://" + re.sub(r"[^A-Za-z0-9.:_\[\]-]", "", request.host)
+class Resource:
+    """One URL of the bridge that clients log in to, such as /mcp. Its name is the audience of their tokens."""
 
+    def __init__(self, client: UpstreamClient, path: str) -> None:
+        self._client = client
+        self._settings = client.upstream.settings
+        self._path = path
+        self._upstream_metadata: discovery.Document | None = None
+        self._fetched_at = -math.inf
+        self._warned = False
 
-def point_at_bridge(settings: Settings, request: web.Request, response: web.StreamResponse, resource: str) -> None:
-    """A client rejects metadata that names another resource than the URL that it called."""
-    challenge = response.headers.get("WWW-Authenticate", "")
-    if settings.token or not _SCHEME.search(challenge):
-        return
-    ours = f'resource_metadata="{public_base(settings, request)}{RESOURCE_METADATA}{resource}"'
-    rewritten, count = discovery.METADATA_PARAMETER.subn(lambda _: ours, challenge)
-    if not count:
-        rewritten = _SCHEME.sub(lambda match: f"{match[1]} {ours}" + (", " if match[2] else ""), challenge)
-    response.headers["WWW-Authenticate"] = rewritten
+    @property
+    def metadata_paths(self) -> list[str]:
+        """RFC 9728 puts the whole path of the public URL after the well-known part. A proxy may also strip it."""
+        outer = URL(self._settings.public_base or "").raw_path.rstrip("/")
+        prefixes = dict.fromkeys(("", outer))
+        return [RESOURCE_METADATA + prefix + self._path + slash for prefix in prefixes for slash in ("", "/")]
 
+    async def metadata(self, request: web.Request, _: Caller) -> web.Response:
+        if self._settings.token:
+            return _found(None)
+        await discovery.learn_challenge(self._client)
+        document = await discovery.protected_resource(self._client)
+        return _found(document and {**document, "resource": _public_base(self._settings, request) + self._path})
 
-async def protected_resource(client: UpstreamClient, resource: str, request: web.Request, _: Caller) -> web.Response:
-    document = None if client.upstream.settings.token else await discovery.protected_resource(client)
-    return _found(document and {**document, "resource": public_base(client.upstream.settings, request) + resource})
+    async def complete_refusal(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Give a 401 or 403 the challenge that RFC 6750 asks for, and say why a fresh token may have failed."""
+        challenge, unauthorized = response.headers.get("WWW-Authenticate", ""), response.status == 401
+        if unauthorized and challenge.lower() in (("", "bearer") if self._settings.token else ("",)):
+            response.headers["WWW-Authenticate"] = challenge = CHALLENGE
+        if self._settings.token or not _SCHEME.search(challenge):
+            return
+        # A client rejects metadata that names another resource than the URL that it called.
+        base = _public_base(self._settings, request)
+        ours = f'resource_metadata="{base}{RESOURCE_METADATA}{self._path}"'
+        rewritten, count = discovery.METADATA_PARAMETER.subn(lambda _: ours, challenge)
+        challenge = rewritten if count else _with_parameter(challenge, ours)
+        bad_token = unauthorized and has_token(request)
+        if bad_token and not _HAS_ERROR.search(challenge):
+            challenge = _with_parameter(challenge, INVALID_TOKEN)
+        response.headers["WWW-Authenticate"] = challenge
+        if bad_token and isinstance(response, web.Response):
+            await self._name_audience(response, base + self._path)
+
+    async def _name_audience(self, response: web.Response, audience: str) -> None:
+        """An opaque token does not show whether it has expired or is for another audience, so this only suggests."""
+        envelope = rawjson.members_or_none(Raw(response.body)) if isinstance(response.body, bytes) else {}
+        error = rawjson.value(envelope.get("error"))
+        data = error.get("data") if isinstance(error, dict) else None
+        if not isinstance(data, dict) or "audience" in data:  # a batch, or another replica has said it
+            return
+        document = await self._recent_metadata()
+        if not document or document.get("resource") == audience:
+            return
+        issuer = ", ".join(discovery.issuers(document))
+        advice = (
+            f"If the token is fresh, the upstream probably refuses its audience: clients ask {issuer} for tokens "
+            f"for {audience}. Make the upstream accept that audience, and keep it constant with --public-url."
+        )
+        error["message"] += " " + advice
+        data.update(issuer=issuer, audience=audience)
+        response.body = rawjson.encode({**envelope, "error": error})
+        if not self._warned:  # few clients show the body of a 401
+            self._warned = True
+            log.warning("the upstream refused a token", upstream=self._client.upstream.label, advice=advice)
+
+    async def _recent_metadata(self) -> discovery.Document | None:
+        now = self._client.upstream.clock.now
+        if now > self._fetched_at + _METADATA_KEPT_SECONDS:
+            self._fetched_at = now
+            with suppress(Failure, TimeoutError):
+                async with asyncio.timeout(_METADATA_WAIT_SECONDS):
+                    self._upstream_metadata = await discovery.protected_resource(self._client)
+        return self._upstream_metadata
 
 
 async def authorization_server(client: UpstreamClient, _: web.Request, __: Caller) -> web.Response:
     """Clients of 2025-03-26 look for it on the MCP server's own origin."""
     return _found(None if client.upstream.settings.token else await discovery.authorization_server(client))
+
+
+def has_token(request: web.Request) -> bool:
+    """A challenge names an error only to a request that has tried one."""
+    return bool(re.match(r"(?i)(?:bearer|dpop) +\S", request.headers.get("Authorization", "")))
+
+
+def _public_base(settings: Settings, request: web.Request) -> str:
+    return settings.public_base or request.scheme + "://" + re.sub(r"[^A-Za-z0-9.:_\[\]-]", "", request.host)
+
+
+def _with_parameter(challenge: str, parameter: str) -> str:
+    return _SCHEME.sub(lambda match: f"{match[1]} {parameter}" + (", " if match[2] else ""), challenge)
 
 
 def _found(document: discovery.Document | None) -> web.Response:

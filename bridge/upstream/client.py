@@ -56,7 +56,8 @@ class UpstreamClient:
         self.proxy = network.proxy_for(upstream.url)
         self._trust = network.trust(settings)
         self._wary_until = -math.inf
-        self.challenge = ""  # the server's latest WWW-Authenticate
+        # The WWW-Authenticate that the server sends to a newcomer, "" if it has none, or None if that is unknown.
+        self.challenge: str | None = None
         self.needs_prefix = False  # the server does not know under which path it is mounted
 
     def start(self) -> None:
@@ -145,7 +146,9 @@ class UpstreamClient:
             return self.upstream.failure("upstream_unauthorized", what, status=status)
         failure = self.upstream.failure("unauthorized" if status == 401 else "forbidden", what + ".", status=status)
         if challenge and challenge.isprintable():
-            self.challenge = challenge
+            # What it says to one caller's credentials may be about those alone.
+            if status == 401 and (not credentials or (not self.challenge and "resource_metadata" in challenge)):
+                self.challenge = challenge
             failure.challenge = scrub.challenge(challenge, secrets)
         return failure
 

@@ -1,4 +1,4 @@
-"""Finds out about an upstream without opening a stream, which would upset a server that takes only one."""
+"""Finds out about an upstream without holding a stream, which would upset a server that takes only one."""
 
 import asyncio
 import re
@@ -9,13 +9,15 @@ from msgspec import Raw
 from yarl import URL
 
 from bridge.core.handshake import OWN_PARAMS
+from bridge.settings import is_loopback
 from bridge.upstream.client import TRANSPORT_ERRORS, UpstreamClient, read_up_to
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, urls
+from bridge.wire import rawjson, scrub, urls
 
 Document = dict[str, Any]
 
 METADATA_PARAMETER = re.compile(r'resource_metadata\s*=\s*(?:"([^"]*)"|([^\s,]*))', re.IGNORECASE)
+_SCOPE_PARAMETER = re.compile(r'[\s,]scope\s*=\s*(?:"([^"]*)"|([^\s,]*))', re.IGNORECASE)
 _MAX_DOCUMENT = 1 << 18
 _REACH_TIMEOUT = 0.8  # Kubernetes gives a probe one second
 
@@ -36,7 +38,9 @@ async def reachable(client: UpstreamClient) -> bool:
 
 
 async def protected_resource(client: UpstreamClient) -> Document | None:
-    named = METADATA_PARAMETER.search(client.challenge)
+    """The upstream's metadata, or else what its challenge and its authorization server's metadata imply."""
+    challenge = client.challenge or ""
+    named = METADATA_PARAMETER.search(challenge)
     well_known = "/.well-known/oauth-protected-resource"
     places = [named[1] or named[2]] if named else []
     document = await _first(
@@ -47,8 +51,49 @@ async def protected_resource(client: UpstreamClient) -> Document | None:
     server = await authorization_server(client)
     if server is None:
         return None
-    scopes = {key: server[key] for key in ("scopes_supported",) if key in server}
-    return {"authorization_servers": [server["issuer"]], "bearer_methods_supported": ["header"], **scopes}
+    document = {"authorization_servers": [server["issuer"]], "bearer_methods_supported": ["header"]}
+    # Clients ask for every scope that is listed here, and a separate issuer also lists those of other resources.
+    scopes = server.get("scopes_supported") if _is_own_issuer(client.upstream.url, server["issuer"]) else None
+    if named := _SCOPE_PARAMETER.search(challenge):
+        scopes = (named[1] or named[2] or "").split()
+    if isinstance(scopes, list) and (scopes := [scope for scope in scopes if scope != "offline_access"]):
+        document["scopes_supported"] = scopes
+    return document
+
+
+def _is_own_issuer(upstream: URL, issuer: object) -> bool:
+    """A server in a container calls itself localhost, under whatever name the bridge reaches it."""
+    try:
+        url = URL(str(issuer))
+        return url.port == upstream.port and (url.host == upstream.host or is_loopback(url.host or ""))
+    except ValueError:
+        return False
+
+
+def issuers(document: Document) -> list[str]:
+    """Those that a protected resource's metadata names, fit to be shown."""
+    named = document["authorization_servers"]
+    return [scrub.printable(str(issuer))[:200] for issuer in (named if isinstance(named, list) else [named])[:5]]
+
+
+async def learn_challenge(client: UpstreamClient) -> None:
+    """Ask for a stream without a client's credentials, once, so that all replicas know the same.
+
+    A server that needs none opens the stream, which is closed at once. That could end another, so a lone bridge
+    that has one open does not ask.
+    """
+    upstream, settings = client.upstream, client.upstream.settings
+    if client.challenge is not None or settings.sharing == "single" or (upstream.connected and not settings.store):
+        return
+    headers = {**client.headers, "Accept": "text/event-stream"}
+    timeout = aiohttp.ClientTimeout(total=settings.connect_timeout)
+    try:
+        response = await client.http.get(upstream.url, headers=headers, allow_redirects=False, timeout=timeout)
+    except TRANSPORT_ERRORS as error:
+        raise client.translate(error) from None
+    response.close()
+    if client.challenge is None and response.status < 500 and response.status != 429:
+        client.challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
 
 
 async def authorization_server(client: UpstreamClient) -> Document | None:

@@ -119,7 +119,8 @@ async def test_without_a_bridge_token_nothing_gets_in(old, embed, given):
         bridge.modern(headers).post(tool("a")),
     ):
         reply = await pending
-        assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, 'Bearer realm="mcp-sse-bridge"')
+        error = ', error="invalid_token"' if (given or "").startswith("Bearer ") else ""
+        assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, 'Bearer realm="mcp-sse-bridge"' + error)
     assert seen(old) == []
 
 

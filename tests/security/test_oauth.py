@@ -5,6 +5,7 @@ import mcp
 import pytest
 from aiohttp import web
 from mcp.client.oauth import BrowserAuth, OAuthError
+from yarl import URL
 
 from tests.support.client import Client, hello, reason, tool
 from tests.support.processes import free_port, peer_python
@@ -52,13 +53,16 @@ async def test_the_sdk_logs_in_and_carries_on_after_a_refresh(guarded, auth, arg
     assert grants(server) == [["login", front.url], ["refresh", front.url]]
 
 
-async def test_a_server_that_wants_its_own_url_as_the_audience_refuses_the_token(guarded, auth):
+async def test_a_server_that_wants_its_own_url_as_the_audience_refuses_the_token(guarded, auth, http):
     server, front = guarded("{server}", "strict")
     with pytest.raises(OAuthError, match="rejected"):
         async with mcp.Client(front.url, mode="legacy", auth=auth):
             pass
     assert grants(server)[0] == ["login", front.url]
     assert f"resource '{front.url}' is not resource_server_url" in " ".join(server.output.split())
+    advice = f"clients ask {server.base}/ for tokens for {front.url}. Make the upstream accept that audience"
+    assert front.output.count(advice) == 1
+    assert advice in (await Client(http, front.url).ask(hello(), {"Authorization": "Bearer a"}))["error"]["message"]
 
 
 def protect(old, challenge="Bearer", documents=None, status=401):
@@ -119,18 +123,19 @@ async def test_the_upstreams_document_is_served_under_the_bridges_name(old, embe
 
 
 @pytest.mark.parametrize("place", [SERVER, "/.well-known/openid-configuration"])
-async def test_a_document_is_made_up_from_the_authorization_servers(old, embed, http, place):
-    metadata = {"issuer": ISSUER, "token_endpoint": ISSUER + "/token", "scopes_supported": ["a"]}
-    asked = protect(old, documents={place: metadata, RESOURCE: ["not", "a", "document"]})
+@pytest.mark.parametrize("scope", ["", "a b"])
+async def test_a_document_is_made_up_with_only_the_resources_scopes(old, embed, http, place, scope):
+    metadata = {"issuer": ISSUER, "token_endpoint": ISSUER + "/token", "scopes_supported": ["a", "b", "admin"]}
+    protect(old, f'Bearer scope="{scope}"' if scope else "Bearer", {place: metadata, RESOURCE: ["no", "document"]})
     bridge = await embed()
     assert await (await http.get(bridge.base + RESOURCE + "/mcp")).json() == {
         "resource": bridge.url,
         "authorization_servers": [ISSUER],
         "bearer_methods_supported": ["header"],
-        "scopes_supported": ["a"],
+        **({"scopes_supported": scope.split()} if scope else {}),
     }
     assert await (await http.get(bridge.base + SERVER)).json() == metadata
-    assert old.sse_path not in asked
+    assert not old.peers
 
 
 @pytest.mark.parametrize("path", [RESOURCE + "/mcp", RESOURCE, SERVER])
@@ -166,5 +171,77 @@ async def test_public_url_names_the_resource(old, embed, http, public_url, base)
     for headers in ({}, {"Host": "mcp.example", "X-Forwarded-Host": "elsewhere.example"}):
         reply = await bridge.client(headers).post(hello())
         assert reply.headers["WWW-Authenticate"] == f'Bearer resource_metadata="{base}{RESOURCE}/mcp"'
-        document = await (await http.get(bridge.base + RESOURCE + "/mcp", headers=headers)).json()
-        assert document["resource"] == base + "/mcp"
+        for path in ("/mcp", "/mcp/", URL(base + "/mcp").path):
+            document = await (await http.get(bridge.base + RESOURCE + path, headers=headers)).json()
+            assert document["resource"] == base + "/mcp"
+
+
+async def test_every_replica_serves_one_document_whatever_it_has_seen(old, embed, http):
+    async def refuse(*_):
+        return web.Response(status=401, headers={"WWW-Authenticate": "Bearer"})
+
+    documents = {"/named": {"authorization_servers": [ISSUER]}, RESOURCE: {"authorization_servers": ["another's"]}}
+    protect(old, 'Bearer resource_metadata="/named"', documents)
+    used, fresh = [await embed(public_url="https://mcp.example") for _ in range(2)]
+    await used.client().post(hello())
+    on_get, old.on_get = old.on_get, refuse
+    await used.client({"Authorization": "Bearer a"}).post(hello())
+    old.on_get = on_get
+    for replica in (used, fresh):
+        document = await (await http.get(replica.base + RESOURCE + "/mcp")).json()
+        assert document == {"authorization_servers": [ISSUER], "resource": "https://mcp.example/mcp"}
+
+
+@pytest.mark.parametrize(("sharing", "connected", "streams"), [("caller", 0, 1), ("caller", 1, 1), ("single", 0, 0)])
+async def test_discovery_costs_an_open_server_one_stream_at_most(old, embed, http, sharing, connected, streams):
+    bridge = await embed(sharing=sharing)
+    if connected:
+        await bridge.session()
+    for _ in range(3):
+        assert (await http.get(bridge.base + RESOURCE)).status == 404
+    assert len(old.peers) == streams
+
+
+@pytest.mark.parametrize(
+    ("challenge", "given", "expected"),
+    [
+        ("", None, 'Bearer OURS, realm="mcp-sse-bridge"'),
+        ("", "Bearer a", 'Bearer error="invalid_token", OURS, realm="mcp-sse-bridge"'),
+        ("Bearer", "Bearer a", 'Bearer error="invalid_token", OURS'),
+        ("Bearer", "Basic YTpi", "Bearer OURS"),
+        ('Bearer error="expired"', "Bearer a", 'Bearer OURS, error="expired"'),
+        ('Basic realm="old"', "Bearer a", 'Basic realm="old"'),
+    ],
+)
+async def test_every_401_has_a_challenge_that_blames_a_token_if_there_was_one(old, embed, challenge, given, expected):
+    protect(old, challenge)
+    bridge, headers = await embed(), {"Authorization": given}
+    expected = expected.replace("OURS", f'resource_metadata="{bridge.base}{RESOURCE}/mcp"')
+    for reply in (await bridge.client(headers).post(hello()), await bridge.modern(headers).post(tool("echo"))):
+        assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, expected)
+
+
+async def test_a_good_bridge_token_is_not_blamed_for_a_bad_key(old, embed):
+    protect(old, "")
+    reply = await (await embed(token=("t",))).client({"Authorization": "Bearer t", "X-API-Key": "k"}).post(hello())
+    assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, 'Bearer realm="mcp-sse-bridge"')
+
+
+@pytest.mark.parametrize("accepted", [False, True])
+async def test_a_refused_token_is_explained_unless_the_upstream_has_the_bridges_name(old, embed, accepted):
+    audience = "https://mcp.example/mcp"
+    document = {"authorization_servers": [ISSUER], "resource": audience if accepted else old.url}
+    asked = protect(old, documents={RESOURCE: document})
+    client = (await embed(public_url=audience)).client({"Authorization": "Bearer a"})
+    explained = {} if accepted else {"issuer": ISSUER, "audience": audience}
+    for _ in range(2):
+        reply = await client.ask({**hello(), "id": 10**30})
+        assert (reply["id"], reply["error"]["data"]) == (10**30, {"reason": "unauthorized", "status": 401, **explained})
+    assert asked.count(RESOURCE) == 1
+    assert "audience" not in (await client.ask(hello(), {"Authorization": None}))["error"]["message"]
+
+
+async def test_a_server_that_is_its_own_issuer_keeps_its_scopes(old, embed, http):
+    metadata = {"issuer": f"http://localhost:{old.port}/", "scopes_supported": ["use", "offline_access"]}
+    protect(old, documents={SERVER: metadata})
+    assert (await (await http.get((await embed()).base + RESOURCE)).json())["scopes_supported"] == ["use"]
