@@ -50,9 +50,12 @@ class RedisStore(Store):
         self.id, self.secret = secrets.token_hex(8), secrets.token_hex(32)
         self._me = Peer(self.id, _own_address(settings), self.secret)
         self._trust = network.trust(settings)
+        url = settings.store or ""
+        if "ssl_ca_certs=" in url:  # Python 3.13 turns on strict checks, which most private CAs fail
+            url += "&ssl_exclude_verify_flags=VERIFY_X509_STRICT"
         try:
             pool = BlockingConnectionPool.from_url(
-                settings.store or "",
+                url,
                 max_connections=16,
                 timeout=TIMEOUT,
                 socket_timeout=TIMEOUT,
