@@ -3,17 +3,19 @@
 import json
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from yarl import URL
 
 from bridge import logs
+from bridge.commands import checklist, second_stream
+from bridge.commands.checklist import Report
 from bridge.core.caller import NO_CREDENTIALS, Caller
 from bridge.core.connection import Open
+from bridge.core.conversation import Conversation
 from bridge.core.handshake import Greeting
-from bridge.core.mount import Mount
 from bridge.core.pool import Loan
 from bridge.errors import Failure
 from bridge.service.bridge import Bridge, borrowed
@@ -22,9 +24,7 @@ from bridge.upstream import discovery
 from bridge.upstream.client import UpstreamClient
 from bridge.upstream.paging import list_all
 from bridge.upstream.transport import Transport
-from bridge.wire import rawjson, revisions, scrub, urls
-
-Report = dict[str, Any]
+from bridge.wire import rawjson, revisions, urls
 
 _FIXES = {
     "unreachable": "Start the server, or correct the URL's scheme, host and port.",
@@ -38,6 +38,10 @@ _FIXES = {
     "wrong_endpoint": "The POST URL that the server names does not work. Give the right one with --messages-url.",
     "handshake": "See the server's own log. If it is only slow, raise --connect-timeout.",
 }
+_NEEDS_LOGIN = (
+    "The server wants OAuth, and clients can log in through the bridge. "
+    "To check the rest, add --upstream-header 'Authorization: Bearer TOKEN'; the bridge itself does not need it."
+)
 _REPAIRS = {
     "origin": "used the configured origin in place of the one named",
     "prefix": "added the prefix of the SSE URL's path",
@@ -57,18 +61,16 @@ async def check(settings: Settings, as_json: bool) -> bool:
     transports = _watch_transports(bridge)
     await bridge.start()
     try:
-        try:
-            await _examine(bridge, mount, report)
-        finally:
-            for last in [each for each in transports if each.endpoint_form][-1:]:
-                repairs = [text for name, text in _REPAIRS.items() if name in last.repairs]
-                report["endpoint"] = {"form": last.endpoint_form, "repairs": repairs}
-        report.update(ok=True, command=_command(client))
-    except Failure as failure:
-        report.update(await _diagnose(client, failure, connected="endpoint" in report))
+        async with borrowed(bridge.driver, mount, Loan(Caller(local=True))) as lane:
+            await _examine(bridge, lane.conversation, client, transports, report)
+            if not as_json:  # before the second stream, which some servers do not survive
+                print(checklist.findings(report), end="", flush=True)
+            if report["ok"]:
+                report["streams"] = await _examine_streams(bridge, lane.conversation)
+                report["command"] = _command(client, single="fix" in report["streams"])
     finally:
         await bridge.close()
-    print(json.dumps(report, indent=2) if as_json else _checklist(report))
+    print(json.dumps(report, indent=2) + "\n" if as_json else checklist.conclusion(report), end="")
     return bool(report["ok"])
 
 
@@ -84,23 +86,65 @@ def _watch_transports(bridge: Bridge) -> list[Transport]:
     return transports
 
 
-async def _examine(bridge: Bridge, mount: Mount, report: Report) -> None:
-    async with borrowed(bridge.driver, mount, Loan(Caller(local=True))) as lane:
-        started = time.monotonic()
-        greeting: Greeting = await bridge.driver.wait(partial(lane.conversation.greet, NO_CREDENTIALS))
-        greeted = time.monotonic()
-        opened = lane.conversation.connection.opened_at if lane.conversation.connection else greeted
-        _describe(greeting, report)
-        for kind in filter(greeting.declares, revisions.LIST_CHANGES):
-            try:
-                listed = await list_all(bridge.driver, lane.conversation, NO_CREDENTIALS, kind)
-                report["counts"][kind] = len(json.loads(bytes(listed)))
-            except Failure as failure:
-                if failure.reason != "upstream_refused":
-                    raise
-                report["counts"][kind] = None
+async def _examine(
+    bridge: Bridge, conversation: Conversation, client: UpstreamClient, transports: list[Transport], report: Report
+) -> None:
+    try:
+        try:
+            await _greet_and_list(bridge, conversation, report)
+        finally:
+            for last in [each for each in transports if each.endpoint_form][-1:]:
+                repairs = [text for name, text in _REPAIRS.items() if name in last.repairs]
+                report["endpoint"] = {"form": last.endpoint_form, "repairs": repairs}
+        report["ok"] = True
+    except Failure as failure:
+        report.update(await _diagnose(client, failure, connected="endpoint" in report))
+    if report.get("cause") == "credentials" or (report["ok"] and "Authorization" in client.headers):
+        with suppress(Failure):
+            await _examine_oauth(client, report)
+
+
+async def _greet_and_list(bridge: Bridge, conversation: Conversation, report: Report) -> None:
+    started = time.monotonic()
+    greeting: Greeting = await bridge.driver.wait(partial(conversation.greet, NO_CREDENTIALS))
+    greeted = time.monotonic()
+    opened = conversation.connection.opened_at if conversation.connection else greeted
+    _describe(greeting, report)
+    for kind in filter(greeting.declares, revisions.LIST_CHANGES):
+        try:
+            listed = await list_all(bridge.driver, conversation, NO_CREDENTIALS, kind)
+            report["counts"][kind] = len(json.loads(bytes(listed)))
+        except Failure as failure:
+            if failure.reason != "upstream_refused":
+                raise
+            report["counts"][kind] = None
     seconds = {"connect": opened - started, "handshake": greeted - opened, "lists": time.monotonic() - greeted}
     report["milliseconds"] = {name: round(taken * 1000) for name, taken in seconds.items()}
+
+
+async def _examine_oauth(client: UpstreamClient, report: Report) -> None:
+    await discovery.learn_challenge(client)
+    document, settings = await discovery.protected_resource(client), client.upstream.settings
+    if not document:
+        return
+    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
+    own = URL.build(scheme="https" if settings.tls_cert else "http", host=host, port=settings.port)
+    audience = f"{settings.public_base or own}/mcp"
+    advice = "Clients will ask for it. "
+    if document.get("resource") == audience:
+        advice += "The server's metadata names it too."
+    else:
+        advice += "Make the issuer grant it and the server accept it. It follows --public-url."
+    report["oauth"] = {"issuers": discovery.issuers(document), "audience": audience, "advice": advice}
+    if not report["ok"] and "Authorization" not in client.headers:
+        report["fix"] = _NEEDS_LOGIN
+
+
+async def _examine_streams(bridge: Bridge, conversation: Conversation) -> Report:
+    finding, detail = await second_stream.examine(bridge.driver, conversation.connection)
+    needs_flag = finding in (second_stream.BROADCAST, second_stream.SINGLE)
+    fix = {"fix": "Run the bridge with --sharing single."} if needs_flag else {}
+    return {"finding": finding, "detail": detail.rstrip("."), **fix}
 
 
 def _describe(greeting: Greeting, report: Report) -> None:
@@ -138,7 +182,7 @@ async def _diagnose(client: UpstreamClient, failure: Failure, *, connected: bool
     return {"cause": cause, "error": said, "fix": _FIXES[cause].format(found=found, guess=guess)}
 
 
-def _command(client: UpstreamClient) -> str:
+def _command(client: UpstreamClient, *, single: bool) -> str:
     upstream = client.upstream
     settings, defaults = upstream.settings, Settings()
     words = ["mcp-sse-bridge", upstream.shown + ("?YOUR_QUERY" if upstream.url.query_string else "")]
@@ -146,27 +190,9 @@ def _command(client: UpstreamClient) -> str:
         words += "--upstream-header", f"{name}: YOUR_VALUE"
     if settings.messages_url:
         words += "--messages-url", str(URL(settings.messages_url).with_user(None).with_query(None))
+    if settings.public_base:
+        words += "--public-url", settings.public_base
     for name in _REPEATED:
         if (content := getattr(settings, name)) != getattr(defaults, name):
             words += ["--" + name.replace("_", "-"), *([] if content is True else [str(content)])]
-    return shlex.join(words)
-
-
-def _checklist(report: Report) -> str:
-    rows = []
-    if endpoint := report.get("endpoint"):
-        rows += [("reachable", report["url"]), ("endpoint", "; ".join([endpoint["form"], *endpoint["repairs"]]))]
-    if "revision" in report:
-        rows += [("revision", report["revision"]), ("server", " ".join(report["server"].values()))]
-        rows += [("capabilities", ", ".join(report["capabilities"]) or "none")]
-        rows += [
-            (kind, "declared, but not listed" if count is None else count) for kind, count in report["counts"].items()
-        ]
-    if "milliseconds" in report:
-        rows += [("timings", ", ".join(f"{name} {taken} ms" for name, taken in report["milliseconds"].items()))]
-    lines = [f"ok    {name:<13} {text}" for name, text in rows]
-    if report["ok"]:
-        lines += ["", "Run:", "    " + report["command"]]
-    else:
-        lines += [f"FAIL  {report['cause'].replace('_', ' ')}: {report['error']}", "", report["fix"]]
-    return "\n".join(map(scrub.printable, lines))
+    return shlex.join([*words, "--sharing", "single"] if single else words)

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import ssl
 
 import pytest
@@ -9,8 +10,8 @@ from aiohttp import web
 from tests.support.processes import COMMAND, free_port, peer_python
 
 
-async def check(*args):
-    process = await asyncio.create_subprocess_exec(COMMAND, "check", *args, stdout=-1, stderr=-1)
+async def check(*args, **env):
+    process = await asyncio.create_subprocess_exec(COMMAND, "check", *args, stdout=-1, stderr=-1, env=os.environ | env)
     printed, complaints = await process.communicate()
     assert not complaints
     return process.returncode, printed.decode()
@@ -47,8 +48,9 @@ async def test_a_working_server(old):
         "ok resources 4",
     ]
     assert lines[-1] == f"mcp-sse-bridge '{old.url}?YOUR_QUERY' --upstream-header 'X-API-Key: YOUR_VALUE'"
-    assert len(old.peers) == 1
-    assert "tools/call" not in old.peer.methods
+    assert lines[-4] == "ok streams two are kept apart"
+    assert len(old.peers) == 2
+    assert not any("tools/call" in peer.methods for peer in old.peers)
 
 
 async def test_nothing_listens():
@@ -97,3 +99,95 @@ async def test_a_server_that_speaks_streamable_http(spawn, stateless):
     for path in ("/mcp", "/sse"):
         report = await diagnosis(base + path)
         assert (report["cause"], report["fix"].endswith(f"{base}/mcp.")) == ("streamable_http", True)
+
+
+def with_habit(old, habit):
+    """Give `old` one way of treating a second stream."""
+    old.capabilities, greet = {}, old.greet
+
+    async def on_get(_):
+        return web.Response(status=409) if habit == "refuses" and old.peers else None
+
+    async def greet_peer(peer):
+        first, writes = old.peers[0], [each.response.write for each in old.peers]
+
+        async def write_everywhere(data):
+            for write in writes:
+                await write(data)
+
+        if habit == "ignores" and peer is not first:
+            return
+        await greet(peer)
+        if habit == "ends" and peer is not first:
+            first.closed.set()
+        elif habit == "takes over":
+            first.write = peer.response.write
+        elif habit == "broadcasts":
+            first.write = peer.write = write_everywhere
+
+    async def on_post(_, __, message):
+        pinged = message.get("method") == "ping"
+        for peer in old.peers if pinged and habit == "chatters" else ():
+            await peer.send(method="ping", id="heartbeat")
+        return web.Response(status=202) if pinged and habit == "no pings" else None
+
+    old.on_get, old.greet, old.on_post = on_get, greet_peer, on_post
+
+
+@pytest.mark.parametrize(
+    ("habit", "finding"),
+    [
+        ("broadcasts", "broadcast"),
+        *((habit, "single") for habit in ("refuses", "ignores", "ends", "takes over")),
+        ("chatters", "separate"),
+        ("no pings", "unknown"),
+    ],
+)
+async def test_what_a_server_does_with_a_second_stream(old, habit, finding):
+    with_habit(old, habit)
+    status, printed = await check(old.url, "--json", "--connect-timeout", "2")
+    report = json.loads(printed)
+    assert (status, report["ok"], report["streams"]["finding"]) == (0, True, finding)
+    assert report["command"].endswith(" --sharing single") == (finding in ("broadcast", "single"))
+    methods = {method for peer in old.peers for method in peer.methods}
+    assert methods <= {"initialize", "notifications/initialized", "ping", None}
+
+
+async def test_a_broadcast_is_named_with_its_flag(old):
+    with_habit(old, "broadcasts")
+    warning, _, _, command = (await check(old.url))[1].splitlines()[-4:]
+    assert warning.startswith("WARN  streams")
+    assert "every stream" in warning
+    assert "--sharing single" in warning
+    assert command.strip() == f"mcp-sse-bridge {old.url} --sharing single"
+
+
+async def test_all_else_is_printed_before_the_second_stream_is_answered(old):
+    with_habit(old, "ignores")
+    process = await asyncio.create_subprocess_exec(COMMAND, "check", old.url, "--connect-timeout", "600", stdout=-1)
+    try:
+        await asyncio.wait_for(process.stdout.readuntil(b"timings"), 30)
+    finally:
+        process.kill()
+        await process.wait()
+
+
+@pytest.mark.parametrize("token", [None, "right", "wrong"])
+async def test_a_server_that_wants_oauth(old, token):
+    async def on_get(request):
+        if request.path == "/named":
+            return web.json_response({"authorization_servers": ["https://login.example"], "resource": old.url})
+        if request.path.startswith("/.well-known/oauth-protected-resource") and token == "right":
+            return web.json_response({"authorization_servers": ["https://login.example"]})
+        refusal = web.Response(status=401, headers={"WWW-Authenticate": 'Bearer resource_metadata="/named"'})
+        return None if request.headers.get("Authorization") == "Bearer right" else refusal
+
+    old.on_get, old.capabilities = on_get, {}
+    flags = ["--upstream-header", f"Authorization: Bearer {token}"] if token else []
+    status, printed = await check(old.url, *flags)
+    assert status == (token != "right")
+    assert "note  OAuth issuer  https://login.example\nnote  audience      http://127.0.0.1:3000/mcp. " in printed
+    assert "the server accept it" in printed
+    report = json.loads((await check(old.url, "--json", *flags, MCPBRIDGE_PUBLIC_URL="https://mcp.example"))[1])
+    assert report["oauth"]["audience"] == "https://mcp.example/mcp"
+    assert report.get("cause") == (None if token == "right" else "credentials")

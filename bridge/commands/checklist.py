@@ -1,0 +1,45 @@
+"""The report of `check`, as lines for a terminal."""
+
+from typing import Any
+
+from bridge.commands.second_stream import SEPARATE, UNKNOWN
+from bridge.wire import scrub
+
+Report = dict[str, Any]
+
+
+def findings(report: Report) -> str:
+    """What one stream has shown. Each line ends with a newline."""
+    rows = []
+    if endpoint := report.get("endpoint"):
+        rows += [("reachable", report["url"]), ("endpoint", "; ".join([endpoint["form"], *endpoint["repairs"]]))]
+    if "revision" in report:
+        rows += [("revision", report["revision"]), ("server", " ".join(report["server"].values()))]
+        rows += [("capabilities", ", ".join(report["capabilities"]) or "none")]
+        rows += [
+            (kind, "declared, but not listed" if count is None else count) for kind, count in report["counts"].items()
+        ]
+    if "milliseconds" in report:
+        rows += [("timings", ", ".join(f"{name} {taken} ms" for name, taken in report["milliseconds"].items()))]
+    lines = [_row("ok", name, text) for name, text in rows]
+    if oauth := report.get("oauth"):
+        lines += [_row("note", "OAuth issuer", ", ".join(oauth["issuers"]))]
+        lines += [_row("note", "audience", f"{oauth['audience']}. {oauth['advice']}")]
+    return _text(lines)
+
+
+def conclusion(report: Report) -> str:
+    if not report["ok"]:
+        return _text([f"FAIL  {report['cause'].replace('_', ' ')}: {report['error']}", "", report["fix"]])
+    streams = report["streams"]
+    mark = {SEPARATE: "ok", UNKNOWN: "note"}.get(streams["finding"], "WARN")
+    said = streams["detail"] + (f". {streams['fix']}" if "fix" in streams else "")
+    return _text([_row(mark, "streams", said), "", "Run:", "    " + report["command"]])
+
+
+def _row(mark: str, name: str, text: object) -> str:
+    return f"{mark:<5} {name:<13} {text}"
+
+
+def _text(lines: list[str]) -> str:
+    return "".join(scrub.printable(line) + "\n" for line in lines)

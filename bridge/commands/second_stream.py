@@ -1,0 +1,83 @@
+"""Finds out whether a server keeps two connections apart, by opening a second beside one that works."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Raw
+
+from bridge.core.caller import NO_CREDENTIALS
+from bridge.core.connection import Connection
+from bridge.core.handshake import OWN_PARAMS
+from bridge.driver import Driver
+from bridge.errors import Failure
+from bridge.wire import message as jsonrpc
+from bridge.wire.message import Message
+
+# The finding, and the evidence for it in words.
+Verdict = tuple[str, str]
+
+SEPARATE, BROADCAST, SINGLE, UNKNOWN = "separate", "broadcast", "single", "unknown"
+_PING_SECONDS = 3.0
+# How long a copy of a reply may lag behind the reply.
+_COPY_SECONDS = 0.3
+
+
+class _Second(Connection):
+    """It notes which requests it hears replies to. A server's own chatter proves nothing."""
+
+    def __init__(self, first: Connection) -> None:
+        super().__init__(first.upstream, None, NO_CREDENTIALS)
+        self.reply_ids: set[int] = set()
+
+    def received(self, message: Message) -> None:
+        if not message.method and (request_id := jsonrpc.our_id(message.id)):
+            self.reply_ids.add(request_id)
+        super().received(message)
+
+
+async def examine(driver: Driver, first: Connection | None) -> Verdict:
+    """The first connection may not survive this."""
+    answers_pings = first is not None and await _pings(driver, first)
+    if first is None or first.failure:
+        return UNKNOWN, "the stream ended before a second was opened"
+    second = _Second(first)
+    try:
+        await _greet(driver, second)
+    except Failure as failure:
+        status = failure.data.get("status")
+        how = f"was refused with {status}" if status else f"failed ({failure.reason})"
+        return SINGLE, f"the server takes only one connection: a second {how}"
+    else:
+        own_ids = set(second.reply_ids)
+        answered = answers_pings and await _pings(driver, first)
+        await asyncio.sleep(_COPY_SECONDS)
+        overheard = second.reply_ids - own_ids
+        if overheard and answered:
+            return BROADCAST, "the server sends every message to every stream, so callers could see each other's data"
+        if first.failure or second.failure:
+            return SINGLE, "the server takes only one connection: of two, it ended one"
+        if answers_pings and not answered:
+            return SINGLE, "the server takes only one connection: a second took over from the first"
+        return (SEPARATE, "two are kept apart") if answered else (UNKNOWN, "the server answers no ping")
+    finally:
+        with driver:
+            second.close(Failure("session_closed", "the check is over"))
+
+
+async def _greet(driver: Driver, connection: Connection) -> None:
+    timeout = connection.upstream.settings.connect_timeout
+    await driver.wait(connection.open)
+    # An error will do: behind one process for all streams, the server is initialized already.
+    await driver.wait(partial(connection.request, "initialize", Raw(OWN_PARAMS), NO_CREDENTIALS, timeout))
+    with suppress(Failure):
+        await driver.wait(partial(connection.deliver, jsonrpc.notification("notifications/initialized"), None))
+
+
+async def _pings(driver: Driver, connection: Connection) -> bool:
+    timeout = min(_PING_SECONDS, connection.upstream.settings.connect_timeout)
+    try:
+        await driver.wait(partial(connection.request, "ping", {}, NO_CREDENTIALS, timeout))
+    except Failure:
+        return False
+    return True
