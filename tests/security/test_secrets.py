@@ -243,7 +243,8 @@ async def call_errors(scene, old):
 
     modern = scene.client(kind=Modern, capabilities={})
     pending, peer, call = await started(modern, tool("slow"))
-    await peer.send(id=call["id"], error={"code": -32042, "message": "open a page"})
+    page = {"mode": "url", "url": "https://login.example", "elicitationId": "e", "message": "log in"}
+    await peer.send(id=call["id"], error={"code": -32042, "message": "open a page", "data": {"elicitations": [page]}})
     await fails(pending, "url_elicitation_required")
     assert await refusal_of(peer, "roots/list") == "client_unavailable"
     pending, peer, call = await started(scene.client(kind=Modern, capabilities={"sampling": {}}), tool("slow"))
