@@ -160,6 +160,8 @@ async def client_errors(scene, old):
     await fails(client.send("PUT"), "http_method_not_allowed")
     await fails(client.post(b" " * 400_001), "request_too_large")
     await fails(client.post(b" " * 200_001), "buffer_full")
+    stalled = await scene.raw(b"POST /impatient/mcp?user=hushQuery HTTP/1.1\r\nContent-Length: 5000")
+    scene.texts.append(stalled)
     await fails(client.post(hello(), {"Origin": "https://other.example"}), "origin_refused")
     await fails(client.post(hello(), {"Host": "other.example"}), "host_refused")
     await fails(scene.client("locked").post(hello(), {"Authorization": "Bearer hushWrong"}), "unauthorized")
