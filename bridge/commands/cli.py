@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     CheckFlags = object
 else:
     ServeFlags = flags()
-    CheckFlags = flags("upstream_header", "upstream_ca", "upstream_insecure", "messages_url", "connect_timeout")
+    CheckFlags = flags(
+        "upstream_header", "upstream_ca", "upstream_insecure", "messages_url", "connect_timeout", "public_url"
+    )
 Switch = Annotated[bool, Parameter(negative="", show_default=False)]
 
 

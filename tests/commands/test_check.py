@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 import ssl
 
 import pytest
@@ -10,8 +9,8 @@ from aiohttp import web
 from tests.support.processes import COMMAND, free_port, peer_python
 
 
-async def check(*args, **env):
-    process = await asyncio.create_subprocess_exec(COMMAND, "check", *args, stdout=-1, stderr=-1, env=os.environ | env)
+async def check(*args):
+    process = await asyncio.create_subprocess_exec(COMMAND, "check", *args, stdout=-1, stderr=-1)
     printed, complaints = await process.communicate()
     assert not complaints
     return process.returncode, printed.decode()
@@ -188,6 +187,6 @@ async def test_a_server_that_wants_oauth(old, token):
     assert status == (token != "right")
     assert "note  OAuth issuer  https://login.example\nnote  audience      http://127.0.0.1:3000/mcp. " in printed
     assert "the server accept it" in printed
-    report = json.loads((await check(old.url, "--json", *flags, MCPBRIDGE_PUBLIC_URL="https://mcp.example"))[1])
+    report = json.loads((await check(old.url, "--json", *flags, "--public-url", "https://mcp.example"))[1])
     assert report["oauth"]["audience"] == "https://mcp.example/mcp"
     assert report.get("cause") == (None if token == "right" else "credentials")
