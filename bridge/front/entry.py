@@ -16,6 +16,7 @@ from bridge.front.guard import Guard
 from bridge.service.bridge import Bridge
 from bridge.service.gate import Claim, Gate
 from bridge.wire import message as jsonrpc
+from bridge.wire.stateless import version_in
 
 # Checks a request's form, and says what it needs. It changes nothing.
 Front = Callable[[Exchange], Claim]
@@ -26,13 +27,14 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
     """`resource` is what OAuth clients of this front log in to."""
     gate, driver, core = Gate(bridge), bridge.driver, bridge.core
 
-    def refuse(exchange: Exchange | None, claim: Claim | None, failure: Failure) -> web.Response:
+    def refuse(request: web.Request, exchange: Exchange | None, claim: Claim | None, failure: Failure) -> web.Response:
         if failure.reason != "misdirected":  # routine between replicas
             mount.upstream.note_refusal(failure)
         if exchange and claim and claim.excuse and failure.status >= 500:
             return claim.excuse(exchange, failure)
         messages = exchange.messages if exchange else []
-        return writer.failed(failure, messages[0].id if len(messages) == 1 and messages[0].method else None)
+        request_id = messages[0].id if len(messages) == 1 and messages[0].method else None
+        return writer.failed(failure, request_id, version_in(request.headers))
 
     async def handle(request: web.Request) -> web.StreamResponse:
         exchange = claim = None
@@ -56,7 +58,7 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             if response is None:
                 response = await claim.serve(exchange)
         except Failure as failure:
-            response = refuse(exchange, claim, failure)
+            response = refuse(request, exchange, claim, failure)
         finally:
             if exchange and exchange.upload:
                 with driver:

@@ -279,3 +279,10 @@ async def test_a_code_that_the_clients_revision_has_taken_is_not_passed_on(old, 
     peer, call = await old.next()
     await peer.send(id=call["id"], error={"code": -32042, "message": "out of paper"})
     assert (await (await pending).next())["error"]["code"] == code
+
+
+@pytest.mark.parametrize(("revision", "has_id"), [(None, 1), ("2025-06-18", 1), ("2025-11-25", 0), ("2026-07-28", 0)])
+async def test_an_error_that_names_no_request_has_a_null_id_only_in_older_revisions(client, revision, has_id):
+    for headers, body in [({}, b"{"), ({"Origin": "https://elsewhere.example"}, b"{}")]:
+        error = await client.ask(body, {"MCP-Protocol-Version": revision, **headers})
+        assert {key: error[key] for key in error if key == "id"} == ({"id": None} if has_id else {})

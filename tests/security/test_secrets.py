@@ -270,8 +270,7 @@ async def test_no_error_of_any_kind_holds_a_secret(scene, old):
         await provoke(scene, old)
     assert await asyncio.to_thread(scene.process.popen.wait, 30) == 0
     provoked = set(re.findall(r'"reason": ?"(\w+)"', "\n".join(scene.texts)))
-    # Only a bug provokes the first of the other two. The second takes 20 s, and its text is a constant.
-    assert provoked == set(REASONS) - OF_REPLICAS - {"internal_error", "upload_stalled"}
+    assert provoked == set(REASONS) - OF_REPLICAS - {"internal_error"}  # which only a bug provokes
     assert all(event in scene.process.output for event in ("request refused", "call failed", "connection lost"))
     assert scene.leaks() == []
 
