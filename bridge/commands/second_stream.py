@@ -12,7 +12,6 @@ from bridge.core.handshake import OWN_PARAMS
 from bridge.driver import Driver
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
-from bridge.wire.message import Message
 
 # The finding, and the evidence for it in words.
 Verdict = tuple[str, str]
@@ -23,25 +22,12 @@ _PING_SECONDS = 3.0
 _COPY_SECONDS = 0.3
 
 
-class _Second(Connection):
-    """It notes which requests it hears replies to. A server's own chatter proves nothing."""
-
-    def __init__(self, first: Connection) -> None:
-        super().__init__(first.upstream, None, NO_CREDENTIALS)
-        self.reply_ids: set[int] = set()
-
-    def received(self, message: Message) -> None:
-        if not message.method and (request_id := jsonrpc.our_id(message.id)):
-            self.reply_ids.add(request_id)
-        super().received(message)
-
-
 async def examine(driver: Driver, first: Connection | None) -> Verdict:
     """The first connection may not survive this."""
     answers_pings = first is not None and await _pings(driver, first)
     if first is None or first.failure:
         return UNKNOWN, "the stream ended before a second was opened"
-    second = _Second(first)
+    second = Connection(first.upstream, None, NO_CREDENTIALS)
     try:
         await _greet(driver, second)
     except Failure as failure:
@@ -49,11 +35,9 @@ async def examine(driver: Driver, first: Connection | None) -> Verdict:
         how = f"was refused with {status}" if status else f"failed ({failure.reason})"
         return SINGLE, f"the server takes only one connection: a second {how}"
     else:
-        own_ids = set(second.reply_ids)
         answered = answers_pings and await _pings(driver, first)
         await asyncio.sleep(_COPY_SECONDS)
-        overheard = second.reply_ids - own_ids
-        if overheard and answered:
+        if first.upstream.broadcasts.proven and answered:
             return BROADCAST, "the server sends every message to every stream, so callers could see each other's data"
         if first.failure or second.failure:
             return SINGLE, "the server takes only one connection: of two, it ended one"

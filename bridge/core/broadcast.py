@@ -1,5 +1,6 @@
 """Servers that send every message to every stream."""
 
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -33,6 +34,7 @@ class Broadcasts:
 
     def __init__(self, clock: Clock, label: str) -> None:
         self.proven = False
+        self.notified_at = -math.inf  # when a notification last went to it, on any connection
         self.sent: deque[tuple[int, int]] = deque(maxlen=256)  # the latest requests' ids, with their connection's
         self._clock = clock
         self._label = label

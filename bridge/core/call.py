@@ -97,7 +97,7 @@ class Call:
     post: Post | None = None  # while that POST is under way
     refusal: Failure | None = None  # how that POST failed
     repeatable = True  # until it has been sent again, or the server has asked the client something
-    started = deadline = time_left = 0.0
+    started = sent_at = deadline = time_left = 0.0
     timer = NO_TIMER
     release_request: Callable[[], None] | None = None  # once it has charged its message to the budget
 
@@ -132,7 +132,11 @@ class Call:
             params = {**message.params, "_meta": {**message.meta, "progressToken": self.id}}
         else:
             params = None
-        return message.readdressed(self.id, params) if message.id or self.goal is RESPONSE else message.encode()
+        if self.goal is RESPONSE or message is PING:
+            return message.readdressed(self.id, params)
+        if message.id:  # a notification should have none
+            return jsonrpc.notification(self.method, params or message.fields.get("params"))
+        return message.encode()
 
     def start(self, table: dict[int, "Call"], expired: Callable[["Call"], None]) -> None:
         """A conversation takes the call. `expired` must end it."""
@@ -144,6 +148,7 @@ class Call:
 
     def send(self, connection: Connection, posted: Confirm) -> None:
         self.move(POSTING)
+        self.sent_at = self.upstream.clock.now
         self.connection, self.post = connection, connection.post(self.encode(), self.credentials, posted)
         self.upstream.broadcasts.sent.append((self.id, connection.id))
         if self.goal is ACCEPTANCE:

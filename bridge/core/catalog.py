@@ -16,22 +16,26 @@ class Catalog:
     def __init__(self, conversation: Conversation) -> None:
         self.traits: dict[str, tools.Traits] = {}
         self.complete = False
+        self._next_cursor: object = None
         self._conversation = conversation
         self._waiting: list[Callable[[], None]] = []
 
     def forget(self) -> None:
-        self.traits, self.complete = {}, False
+        self.traits, self.complete, self._next_cursor = {}, False, None
 
-    def learn(self, request: Message, outcome: Outcome) -> object:
-        """From one page. Returns the cursor of the next."""
+    def learn(self, request: Message, outcome: Outcome) -> None:
+        """From one page. The catalog is complete once it has seen every page in order."""
         if not isinstance(outcome, Message) or outcome.error:
-            return None
-        if "cursor" not in request.params:
+            return
+        cursor = rawjson.value(request.params.get("cursor"))
+        if not cursor:
             self.forget()
         self.traits.update(tools.traits_in(outcome.fields["result"]))
-        cursor = rawjson.members_or_none(outcome.fields["result"]).get("nextCursor")
-        self.complete = not rawjson.value(cursor)
-        return None if self.complete else cursor
+        if (cursor or None) == self._next_cursor:
+            self._next_cursor = (
+                rawjson.value(rawjson.members_or_none(outcome.fields["result"]).get("nextCursor")) or None
+            )
+            self.complete = self._next_cursor is None
 
     def fetch(self, credentials: Credentials, done: Callable[[], None]) -> None:
         """`done` is called whatever comes of it: the server can still judge a call of a tool that it did not list."""
@@ -40,15 +44,17 @@ class Catalog:
             self._fetch_page(credentials, None, _MAX_PAGES)
 
     def _fetch_page(self, credentials: Credentials, cursor: object, pages_left: int) -> None:
-        request = Message.of("tools/list", {"cursor": cursor} if cursor else {})
+        request, upstream = Message.of("tools/list", {"cursor": cursor} if cursor else {}), self._conversation.upstream
 
         def listed(outcome: Outcome) -> None:
-            if (following := self.learn(request, outcome)) and pages_left:
-                self._fetch_page(credentials, following, pages_left - 1)
+            timer.cancel()
+            self.learn(request, outcome)
+            if isinstance(outcome, Message) and not outcome.error and self._next_cursor and pages_left:
+                self._fetch_page(credentials, self._next_cursor, pages_left - 1)
                 return
-            self.complete = isinstance(outcome, Message)
             waiting, self._waiting = self._waiting, []
             for done in waiting:
                 done()
 
-        self._conversation.request(request, credentials, listed)
+        timer = upstream.clock.after(upstream.settings.connect_timeout, lambda: give_up())
+        give_up = self._conversation.request(request, credentials, listed)

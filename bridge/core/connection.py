@@ -13,7 +13,7 @@ from bridge.core.clock import NO_TIMER
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.wire import mend
+from bridge.wire import mend, scrub
 from bridge.wire import message as jsonrpc
 from bridge.wire.large import Encoded
 from bridge.wire.message import Message, Outcome
@@ -121,8 +121,6 @@ class User(Protocol):
     def received(self, connection: "Connection", message: Message) -> None:
         """A notification or a request."""
 
-    def has_call_in_flight(self) -> bool: ...
-
     def replied(self, connection: "Connection", request_id: int, outcome: Outcome) -> bool:
         """Whether it has such a call."""
 
@@ -178,8 +176,6 @@ class Connection:
         self._opened = opened
         self._timer = core.clock.after(self.upstream.settings.connect_timeout, self._never_opened)
         core.orders.append(Open(self))
-        if self.user:
-            self.upstream.calling[self.id] = self.user.has_call_in_flight
 
     def post(self, body: Encoded, credentials: Credentials, confirm: Confirm) -> Post:
         """The caller sets the deadline, since a POST may block until its tool ends."""
@@ -258,6 +254,8 @@ class Connection:
             end(upstream.failure("upstream_timeout", what))
 
         self.requests[request_id] = replied
+        if method == "ping":  # which some servers do not know, and refuse as they do a notification
+            self.note_notification()
         upstream.broadcasts.sent.append((request_id, self.id))
         timer = upstream.clock.after(timeout, expired)
         post = self.post(jsonrpc.notification(method, params, id=request_id), credentials, posted)
@@ -334,7 +332,7 @@ class Connection:
     def note_notification(self) -> None:
         now = self.upstream.clock.now
         self.notified = self.notified * (now - self.notified_at < NOTIFICATION_REPLY_SECONDS) + 1
-        self.notified_at = now
+        self.notified_at = self.upstream.broadcasts.notified_at = now
 
     def _never_opened(self) -> None:
         upstream, began = self.upstream, self.state is AWAITING_ENDPOINT
@@ -349,6 +347,6 @@ class Connection:
 def start_of(message: Message) -> bytes:
     """Enough of it to quote, whatever its size."""
     return b"{%b}" % b",".join(
-        b'"%b":%b' % (key[:40].encode(), bytes(memoryview(raw)[:1000]))
+        b'"%b":%b' % (key[:40].encode(), bytes(memoryview(raw)[: scrub.MAX_READ]))
         for key, raw in islice(message.fields.items(), 8)
     )

@@ -345,6 +345,8 @@ class Conversation:
             self._connect(call.credentials)
 
     def _send_again(self, call: Call) -> None:
+        if self._strays:
+            self._strays.answered(call)
         del self.calls[call.id]
         call.start_over()
         self._send(call)
@@ -360,27 +362,24 @@ class Conversation:
             return
         if call.goal is CONNECTION and not self.vouches_for(call.credentials):
             call.goal, call.message = ACCEPTANCE, PING
+        elif call.goal is RESPONSE and call.method.startswith("notifications/"):
+            self.upstream.note_mending("a client's notification has an id")  # an old Python server would end its stream
+            call.goal = ACCEPTANCE
         if call.goal is CONNECTION:
             call.end(_NOTHING)
-        elif call.goal is RESPONSE and call.method.startswith("notifications/"):
-            self._post_without_id(call, connection)
+        elif call.method in ("notifications/initialized", "notifications/cancelled"):
+            call.end(EMPTY_RESULT)  # the conversation sends its own
         elif revisions.INTRODUCED_IN.get(call.method, "") > self.greeting.revision:
             text = f"{call.method} belongs to a later revision than the server's"
-            call.end(Failure("method_not_found", text) if call.goal is RESPONSE else _NOTHING)
+            call.end(Failure("method_not_found", text) if call.goal is RESPONSE else EMPTY_RESULT)
         elif call.method == "resources/subscribe" and not self.setup.has_room_for(call.message):
             call.end(Failure("invalid_params", "the subscribed URIs would exceed 256 KiB"))
         elif not self.upstream.settings.max_parallel or self._takes_turn(call):
-            if not call.message.id:
+            if call.goal is ACCEPTANCE:
                 connection.note_notification()
+            self.upstream.calling[connection.id] = self.has_call_in_flight
             call.send(connection, partial(self._posted, call))
             self.upstream.core.connections.touch(connection)
-
-    def _post_without_id(self, call: Call, connection: Connection) -> None:
-        """Some clients give a notification an id, at which an old Python server would end its stream."""
-        self.upstream.note_mending("a client's notification has an id")
-        if call.method not in ("notifications/initialized", "notifications/cancelled"):
-            connection.deliver(jsonrpc.notification(call.method, call.message.fields.get("params")), call.credentials)
-        call.end(EMPTY_RESULT)
 
     def _takes_turn(self, call: Call) -> bool:
         """Under --max-parallel. Pings and notifications never wait."""
@@ -401,7 +400,7 @@ class Conversation:
         if failure:
             self._refused(call, failure)
         elif call.goal is ACCEPTANCE:
-            call.end(_NOTHING)
+            call.end(EMPTY_RESULT)
         elif call.state is IN_DOUBT:
             self._resolve(call)
         else:
@@ -413,7 +412,7 @@ class Conversation:
         assert connection is not None
         if liveness.is_suspicious(failure):
             self._check_liveness(connection, call.credentials)
-        blocked = self.upstream.clock.now - call.started > _BLOCKING_POST_SECONDS
+        blocked = self.upstream.clock.now - call.sent_at > _BLOCKING_POST_SECONDS
         if may_have_arrived(failure) and not connection.failure and (blocked or call.state is not POSTING):
             # A proxy gave up on a POST that blocks until its tool ends. The stream will bring the result.
             call.arrived()
@@ -442,7 +441,9 @@ class Conversation:
         failure = loss if loss and (refusal is None or refusal.about_credentials) else refusal
         assert failure is not None
         harmless = call.method in revisions.READS and bool(loss or call.may_have_run)
-        if call.repeatable and (failure.unsent or harmless):
+        if call.task_id:  # no status may invite the client to call again
+            self.cancel(call, Failure("upstream_lost", f"{failure} The tool had been started, as a task."))
+        elif call.repeatable and (failure.unsent or harmless):
             self._send_again(call)
         elif call.may_have_run:
             text = f"{failure} The request may or may not have run."

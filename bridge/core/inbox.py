@@ -12,9 +12,15 @@ from bridge.core.connection import (
 from bridge.core.strays import STRAY_GRACE_SECONDS
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.wire import mend, rawjson
+from bridge.wire import mend, rawjson, revisions
 from bridge.wire import message as jsonrpc
 from bridge.wire.message import Message, Outcome
+
+# Notifications that say whose they are, or that concern every client.
+_NAMED_OR_PUBLIC = {
+    *(f"notifications/{name}" for name in ("progress", "cancelled", "resources/updated")),
+    *revisions.LIST_CHANGES.values(),
+}
 
 
 class Inbox:
@@ -68,25 +74,25 @@ class Inbox:
 
     def _answers_notification(self, reply: Message) -> bool:
         """Some servers answer a notification, with a null id. Each that was sent lately excuses one such reply."""
-        connection = self._connection
-        code = rawjson.value(rawjson.members_or_none(reply.error).get("code"))
-        lately = self._upstream.clock.now - connection.notified_at < NOTIFICATION_REPLY_SECONDS
-        if excused := lately and connection.notified > 0 and (not reply.error or code in (-32600, -32601)):
+        connection, broadcasts = self._connection, self._upstream.broadcasts
+        if reply.error and rawjson.value(rawjson.members_or_none(reply.error).get("code")) not in (-32600, -32601):
+            return False
+        lately = self._upstream.clock.now - NOTIFICATION_REPLY_SECONDS
+        if excused := connection.notified > 0 and connection.notified_at > lately:
             connection.notified -= 1
-        return excused
+        return excused or (broadcasts.proven and broadcasts.notified_at > lately)
 
     def _stray(self, outcome: Outcome) -> None:
         """An answer that names no request."""
         connection = self._connection
         if self._upstream.broadcasts.proven and self._calling() not in ([connection.id], []):
             return
+        outcome = connection.mended("", outcome)
         if isinstance(outcome, Message):
-            if "result" in outcome.fields and not outcome.error:
+            if not outcome.error:
                 outcome = connection.complaint("reply_malformed", "sent a result without an id", start_of(outcome))
             elif connection.user and connection.user.shared:
                 outcome = connection.complaint("upstream_refused", "sent an error without an id", start_of(outcome))
-            else:
-                outcome = connection.mended("", outcome)
         if connection.state is HANDSHAKE and len(connection.requests) == 1:
             (request_id,) = connection.requests
             self._upstream.clock.after(
@@ -96,12 +102,15 @@ class Inbox:
             connection.user.strayed(outcome)
 
     def _calling(self) -> list[int]:
-        return [connection_id for connection_id, has_call in self._upstream.calling.items() if has_call()]
+        calling = self._upstream.calling
+        for connection_id in [connection_id for connection_id, has_call in calling.items() if not has_call()]:
+            del calling[connection_id]
+        return list(calling)
 
     def _is_mine(self, message: Message) -> bool:
         """At a server that sends every message to every stream."""
         connection = self._connection
-        if not message.id and message.method != "notifications/message":
+        if not message.id and message.method in _NAMED_OR_PUBLIC:
             return True
         fate = self._upstream.broadcasts.fate(message.encode(), connection.id, self._calling())
         if fate is Fate.REFUSE and message.id:

@@ -64,7 +64,7 @@ class Upstream:
         self.departures = Departures()
         self.connected = 0  # connections that are past their handshake
         self.broadcasts = Broadcasts(core.clock, self.label)
-        self.calling: dict[int, Callable[[], bool]] = {}  # for each connection, whether a call is in flight on it
+        self.calling: dict[int, Callable[[], bool]] = {}  # by connection that has carried a call: whether it still does
         self._mended: set[str] = set()
         self.outage = Outage(core, self.label)
         self.cancels = CancelTolerance(core.clock)

@@ -172,7 +172,7 @@ def _seconds_until(retry_after: str) -> int:
         seconds = (
             int(retry_after) if retry_after.isdigit() else parsedate_to_datetime(retry_after).timestamp() - time.time()
         )
-    except ValueError:
+    except (ValueError, OverflowError):
         return 0
     return max(0, min(round(seconds), _LONGEST_RETRY_AFTER))
 

@@ -13,7 +13,7 @@ from bridge.errors import Failure
 from bridge.logs import payloads
 from bridge.upstream.client import TRANSPORT_ERRORS
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, salvage, sse
+from bridge.wire import rawjson, salvage, scrub, sse
 from bridge.wire.large import SLICE
 from bridge.wire.message import Message
 from bridge.wire.skim import Skimmer
@@ -22,7 +22,6 @@ from bridge.wire.skim import Skimmer
 _EVENTS_AT_ONCE = 128
 # When room may run short, streams are read in pieces of this size, so that they stop close to where they should.
 _PIECE = 1 << 16
-_QUOTED = 4096  # bytes of an unusable event that are searched for secrets, and so can be quoted
 
 
 class Reader:
@@ -136,7 +135,9 @@ class Reader:
             for message in self._decode(event.data):
                 self._inbox.received(message)
         elif event.name == b"error":
-            failure = self._connection.complaint("upstream_refused", "sent an error event", bytes(event.data[:_QUOTED]))
+            failure = self._connection.complaint(
+                "upstream_refused", "sent an error event", bytes(event.data[: scrub.MAX_READ])
+            )
             self._inbox.received_unusable(b"", False, failure)
 
     def _decode(self, data: bytes | bytearray) -> list[Message]:
@@ -159,7 +160,7 @@ class Reader:
         is_request = False if salvage.looks_like_answer(data) else skimmer.is_request
         if skimmer.id or is_request is not None:  # else it is a heartbeat
             what = "sent a message that is not valid JSON-RPC"
-            failure = failure or self._connection.complaint("reply_malformed", what, bytes(data[:_QUOTED]))
+            failure = failure or self._connection.complaint("reply_malformed", what, bytes(data[: scrub.MAX_READ]))
             self._inbox.received_unusable(skimmer.id, is_request, failure)
         return []
 

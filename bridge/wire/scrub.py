@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from urllib.parse import unquote_plus
 
 _LENGTH = 200
-_MAX_READ = 1 << 17
+MAX_READ = 1 << 17
 _SHORTEST_SECRET = 4
 
 
@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 def excerpt(body: bytes, secrets: Iterable[str]) -> str:
     words = {word for secret in secrets for form in (secret, unquote_plus(secret)) for word in form.split()}
-    text = body[:_MAX_READ].decode(errors="replace")
+    text = body[:MAX_READ].decode(errors="replace")
     for word in sorted(words, key=len, reverse=True):
         if len(word) >= _SHORTEST_SECRET:
             text = text.replace(word, "***")

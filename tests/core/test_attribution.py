@@ -111,3 +111,25 @@ def test_max_parallel_keeps_calls_in_order_and_lets_pings_answers_and_cancels_by
     world.advance(1)
     assert [message["method"] for _, message in world.inbox[1:]] == ["notifications/cancelled", "tools/call"]
     assert [response.open for response in responses] == [False, False, False, True]
+
+
+def test_at_a_server_that_broadcasts_one_callers_notification_and_task_concern_no_other():
+    world = Broadcaster()
+    caller, other = world.session("a"), world.session("b")
+    world.advance(60)
+    listener, ((response,), _) = other.listen(), start(world, caller, 1)
+    other.tell(notification("x/note"))
+    world.peer.send(id=None, error={"code": -32601, "message": "Method not found"})
+    world.peer.send(method="notifications/tasks/status", params={"taskId": "t", "status": "working"})
+    world.advance(1)
+    assert (response.open, listener.messages) == (True, [])
+
+
+def test_an_error_without_an_id_does_not_follow_a_read_to_its_next_connection():
+    world = World()
+    response = world.session().post(request("resources/read", {"uri": "a:b"}))
+    world.peer.send(id=None, error=FULL)
+    world.peer.cut()
+    world.advance(1)
+    world.peer.reply(world.inbox[-1][1], {"contents": []})
+    assert response.last["result"] == {"contents": []}

@@ -1,6 +1,9 @@
 """Tools that need more of a 2026-07-28 client's call than the client knows: a task, a URL, mirrored headers."""
 
+import asyncio
+
 import pytest
+from aiohttp import web
 
 from tests.support.client import reason, request, retry, tool
 
@@ -96,3 +99,25 @@ async def test_a_clients_own_list_is_enough_until_it_changes(old, embed):
     await old.peer.send(method="notifications/tools/list_changed")
     await client.result("count")
     assert (await client.post(tool("echo", {"region": "a"}))).status == 200
+
+
+async def test_once_a_task_has_begun_no_error_invites_a_second_call(old, embed):
+    old.on_post = lambda _, __, message: asyncio.sleep(
+        0, web.Response(status=429) if message["method"] == "tasks/result" else None
+    )
+    old.capabilities = {"tools": {}, "tasks": {"requests": {"tools": {"call": {}}}}}
+    pending = (await embed()).modern().start(tool("job"))
+    await list_tools(old, [JOB])
+    peer, call = await old.next()
+    await peer.reply(call, {"task": {"taskId": "t1", "status": "working"}})
+    assert (await (await pending).next())["error"]["data"] == {"reason": "upstream_lost"}
+    assert (await old.next())[1]["method"] == "tasks/cancel"
+
+
+async def test_a_list_that_fails_or_hangs_holds_up_no_call_and_is_tried_again(old, embed):
+    client, header = (await embed(connect_timeout=0.3)).modern(), {"Mcp-Param-Region": "b"}
+    assert (await client.post(tool("echo", {"region": "a"}), header)).status == 200
+    assert [(await old.next())[1]["method"] for _ in range(2)] == ["tools/list", "notifications/cancelled"]
+    pending = client.start(tool("echo", {"region": "a"}), header)
+    await list_tools(old, [ECHO])
+    assert (await pending).status == 400
