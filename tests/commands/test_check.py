@@ -28,7 +28,10 @@ async def test_a_working_server(old):
         while True:
             peer, call = await old.next()
             kind, more = call["method"].split("/")[0], {} if call["params"] else {"nextCursor": "n"}
-            await peer.reply(call, {} if kind == "prompts" else {kind: [{"name": "a", "uri": "a:b"}] * 2, **more})
+            if kind == "prompts":
+                await peer.send(id=call["id"], error={"code": -32601, "message": "Method not found"})
+            else:
+                await peer.reply(call, {kind: [{"name": "a", "uri": "a:b"}] * 2, **more})
 
     lister = asyncio.create_task(list_things())
     old.sse_path, old.post_path = "/app/sse", "/app/messages/"

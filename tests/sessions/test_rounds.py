@@ -121,7 +121,7 @@ async def test_100_overlapping_calls_each_get_their_own_question_and_answer(old,
             if message.get("method"):
                 peer.call, number = message, message["params"]["arguments"]["n"]
                 runs.append(number)
-                await peer.send(id=0, method="elicitation/create", params={"message": number})
+                await peer.send(id=0, method="elicitation/create", params={**FORM, "message": str(number)})
             else:
                 await peer.reply(
                     peer.call, {**peer.call["params"]["arguments"], "answer": message["result"]["content"]}
@@ -130,7 +130,7 @@ async def test_100_overlapping_calls_each_get_their_own_question_and_answer(old,
     async def call(number):
         message = tool("ask", {"n": number})
         asked = await client.ask(message)
-        assert asked["result"]["inputRequests"]["0"]["params"] == {"message": number}
+        assert asked["result"]["inputRequests"]["0"]["params"] == {**FORM, "message": str(number)}
         result = (await client.ask(retry(message, asked, {"0": {"content": -number}})))["result"]
         assert (result["n"], result["answer"]) == (number, -number)
 
