@@ -17,7 +17,7 @@ run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
 
 quick: .venv/test-ready ## The core, wire/ and HTTP inside one process: no peer to install, under half a minute
-	$(BIN)/pytest -q -m "not command" $(QUICK) $(ARGS)
+	SEEDED_EXAMPLES=50 $(BIN)/pytest -q -m "not command" $(QUICK) $(ARGS)
 
 test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
 	$(BIN)/pytest -m "not node and not clients and not servers" $(ARGS)

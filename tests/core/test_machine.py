@@ -387,7 +387,7 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=LONG or 200,
+    max_examples=LONG or int(os.environ.get("SEEDED_EXAMPLES", 200)),
     stateful_step_count=60,
     derandomize=not LONG,
     database=None,

@@ -1,7 +1,10 @@
+import os
+
 from hypothesis import settings
 from hypothesis import strategies as st
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+EXAMPLES = int(os.environ.get("SEEDED_EXAMPLES", 150))
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=EXAMPLES, database=None)
 settings.load_profile("seeded")
 
 KEYS = st.sampled_from(["id", "method", "params", "result", "error", "_meta", "jsonrpc"]) | st.text(max_size=4)
