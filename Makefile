@@ -5,7 +5,9 @@ PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
 # A source archive or a shallow clone lacks the commits. The tests that need them then skip, and say so.
 RELEASES := $(foreach commit,$(shell cat tests/promises/releases.txt),\
 	$(shell git cat-file -e '$(commit)^{commit}' 2>/dev/null && echo .peers/release-$(commit)/ready))
-QUICK := $(addprefix tests/,test_structure.py core wire front sessions upstream ops/test_ops.py security/test_credentials.py)
+# test_loss.py waits for real sockets to close.
+QUICK := --ignore tests/upstream/test_loss.py
+QUICK += $(addprefix tests/,test_structure.py core wire front sessions upstream ops/test_ops.py security/test_credentials.py)
 OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/bench/others/node_modules
 SERVERS := $(foreach peer,mcp-1.30.0 grafana-1.0.0 grafana-2.1.1 java-sdk,.peers/$(peer)/ready)
 # Where .ci/run puts Node 22 on a machine that has an older one.
