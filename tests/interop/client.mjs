@@ -1,16 +1,9 @@
 // The real TypeScript SDK client, 1.x or 2.x: `node client.mjs MAJOR MODE URL [roots]`.
 // It reads and writes the same lines as client.py.
-import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
+import { emit, sdk, v2 } from "./sdk.mjs";
 
-const [major, mode, url, ...flags] = process.argv.slice(2);
-const require = createRequire(new URL("../node/", import.meta.url));
-const v2 = major === "2";
-const modules = v2
-  ? ["client"]
-  : ["sdk/client/index.js", "sdk/client/sse.js", "sdk/client/streamableHttp.js", "sdk/types.js"];
-const sdk = Object.assign({}, ...modules.map((name) => require(`@modelcontextprotocol/${name}`)));
-const emit = (kind, value) => console.log(JSON.stringify([kind, value ?? null]));
+const [mode, url, ...flags] = process.argv.slice(3);
 
 const roots = flags.includes("roots");
 const capabilities = { sampling: {}, elicitation: {}, ...(roots && { roots: {} }) };
