@@ -28,19 +28,8 @@ _SERVER_OPTIONS = {
 
 def create_app(settings: Settings) -> web.Application:
     """An aiohttp application that serves `settings`. Its shutdown drains calls."""
-    app = web.Application(handler_args=_SERVER_OPTIONS)
-    app[BRIDGE] = bridge = Bridge(settings)
-    for mount in bridge.mounts.values():
-        _add_mount(app.router, bridge, mount)
-    guard = Guard(settings, ())
-    for path, serve, admin in (
-        ("/health", health.health, False),
-        ("/ready", health.ready, False),
-        ("/sessions", listings.sessions, True),
-        ("/metrics", metrics.metrics, True),
-    ):
-        app.router.add_get(path, plain_handler(guard, partial(serve, bridge), admin=admin))
-    app.router.add_get("/", plain_handler(guard, page.page))
+    bridge = Bridge(settings)
+    app = routes(bridge)
 
     async def run(_: web.Application) -> AsyncIterator[None]:
         await bridge.start()
@@ -54,6 +43,26 @@ def create_app(settings: Settings) -> web.Application:
 
     app.cleanup_ctx.append(run)
     app.on_shutdown.append(shut_down)
+    return app
+
+
+def routes(bridge: Bridge) -> web.Application:
+    """For the bridge's present settings. aiohttp cannot change routes, so a reload makes them anew."""
+    app = web.Application(handler_args=_SERVER_OPTIONS)
+    app[BRIDGE] = bridge
+    # An upstream that was removed still takes the answers that its last calls need.
+    for mount in {mount.prefix: mount for mount in (*bridge.retired, *bridge.mounts.values())}.values():
+        _add_mount(app.router, bridge, mount)
+    guard = Guard(bridge.settings, ())
+    for path, serve, admin in (
+        ("/health", health.health, False),
+        ("/ready", health.ready, False),
+        ("/ready/self", health.ready_itself, False),
+        ("/sessions", listings.sessions, True),
+        ("/metrics", metrics.metrics, True),
+    ):
+        app.router.add_get(path, plain_handler(guard, partial(serve, bridge), admin=admin))
+    app.router.add_get("/", plain_handler(guard, page.page))
     return app
 
 
@@ -73,7 +82,7 @@ def _add_mount(router: web.UrlDispatcher, bridge: Bridge, mount: Mount) -> None:
     documents: dict[str, PlainServe] = {
         path: resource.metadata for resource in (streamable, sse) for path in resource.metadata_paths
     }
-    if not prefix or len(bridge.mounts) == 1:
+    if not mount.retired and (not prefix or len(bridge.mounts) == 1):
         documents[oauth.RESOURCE_METADATA] = streamable.metadata
         documents["/.well-known/oauth-authorization-server"] = partial(oauth.authorization_server, client)
     for path, serve in documents.items():

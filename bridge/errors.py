@@ -35,6 +35,7 @@ REASONS: dict[str, tuple[int, int]] = {
     "upstream_timeout": (504, -31027),
     "reply_too_large": (502, -31028),
     "reply_malformed": (502, -31029),
+    "upstream_wants_certificate": (502, -31030),
     # The bridge cannot, for now.
     "at_capacity": (503, -31040),
     "buffer_full": (503, -31041),
@@ -77,5 +78,5 @@ class UsageError(Exception):
     """A setting or a file that the command cannot work with."""
 
 
-def shutting_down() -> Failure:
-    return Failure("shutting_down", "the bridge is shutting down and takes no new work. Try again shortly.")
+def shutting_down(what: str = "the bridge is shutting down") -> Failure:
+    return Failure("shutting_down", f"{what} and takes no new work. Try again shortly.")

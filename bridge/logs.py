@@ -44,7 +44,7 @@ class Outlet:
             if self._direct:
                 self._count(self._write(line))
             elif self._backlog_size >= _MAX_BACKLOG:
-                self.dropped += 1
+                self.dropped += line.count(b"\n")
             else:
                 self._backlog.append(line)
                 self._backlog_size += len(line)
@@ -144,7 +144,6 @@ def configure(level: str, form: str) -> None:
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: stderr,
-        cache_logger_on_first_use=True,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)
     logging.captureWarnings(True)  # else they go straight to standard error, and wait for it

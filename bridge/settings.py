@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
@@ -53,6 +53,7 @@ class Settings:
         "info", "Listen", "At debug, payloads are logged too."
     )
     log_format: Literal["text", "json"] = _setting("text", "Listen", "Form of the log on standard error.")
+    access_log: bool = _setting(False, "Listen", "Log a line for each call, without its payload.")
     drain_timeout: float = _setting(25, "Listen", "How long calls may take to finish at shutdown.")
 
     token: tuple[str, ...] = _setting(_NONE, "Guard", "A bearer token that clients must send.", own=True)
@@ -64,6 +65,8 @@ class Settings:
 
     upstream_header: tuple[str, ...] = _setting(_NONE, "Upstream", "'Name: value', sent with every request.", own=True)
     upstream_ca: str | None = _setting(None, "Upstream", "PEM file of a private CA to trust as well.", own=True)
+    upstream_cert: str | None = _setting(None, "Upstream", "PEM certificate chain, for mutual TLS.", own=True)
+    upstream_key: str | None = _setting(None, "Upstream", "Its PEM key, unless that is in the same file.", own=True)
     upstream_insecure: bool = _setting(False, "Upstream", "Do not verify the server's certificate.", own=True)
     messages_url: str | None = _setting(
         None, "Upstream", "Origin and path for POSTs, in place of the server's.", own=True
@@ -86,9 +89,9 @@ class Settings:
 
     max_message: int = _setting(64 << 20, "Limits", "Largest message, either way.", size=True)
     max_buffered: int = _setting(1 << 30, "Limits", "Bytes held in all.", size=True)
-    max_connections: int = _setting(10_000, "Limits", "Streams open to upstreams.")
+    max_connections: int = _setting(10_000, "Limits", "Streams open to upstreams.", own=True)
     max_sessions: int = _setting(100_000, "Limits", "Sessions, with or without a connection.")
-    max_calls: int = _setting(1000, "Limits", "Calls in flight for one session or caller.")
+    max_calls: int = _setting(1000, "Limits", "Calls in flight for one session or caller.", own=True)
     max_channels_per_caller: int = _setting(64, "Limits", "Connections for one caller without a session.", own=True)
     max_parallel: int = _setting(0, "Limits", "Calls at one time on a connection; 0 is any number.", own=True)
 
@@ -116,6 +119,8 @@ class Settings:
             check(setting.name, getattr(self, setting.name))
         if self.tls_key and not self.tls_cert:
             raise UsageError("--tls-key needs --tls-cert")
+        if self.upstream_key and not self.upstream_cert:
+            raise UsageError("--upstream-key needs --upstream-cert")
         if self.store and self.sharing == "single" and self.url:
             raise UsageError("--sharing single keeps one connection, which replicas (--store) cannot share")
 
@@ -129,6 +134,10 @@ class Settings:
     def knows_clients(self) -> bool:
         """Each client of 2026-07-28 that can be told from the others gets a conversation of its own."""
         return self.sharing == "caller" and self.sessions != "never"
+
+    def label_of(self, name: str) -> str:
+        """What an upstream is called in logs and listings."""
+        return name or ("(default)" if "default" in self.upstreams else "default")
 
     def by_upstream(self) -> dict[str, "Settings"]:
         """The settings in force for each upstream. The one at the top level has the name ""."""
@@ -147,6 +156,10 @@ class Settings:
                 "no upstream: give the old server's SSE URL, such as http://localhost:8000/sse, or --config"
             )
         return found
+
+
+def changed(before: Settings, after: Settings, names: Iterable[str]) -> list[str]:
+    return [name for name in names if getattr(before, name) != getattr(after, name)]
 
 
 def check(name: str, content: Any) -> None:

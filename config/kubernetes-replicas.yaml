@@ -48,8 +48,10 @@ spec:
             httpGet: {path: /health, port: http}
             initialDelaySeconds: 5
             timeoutSeconds: 5
+          # It ignores the upstream. Else an outage there would take every replica out of the Service,
+          # and clients would get the balancer's error, not the bridge's.
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready/self, port: http}
             periodSeconds: 5
             timeoutSeconds: 2
           lifecycle:

@@ -11,9 +11,10 @@ from tenacity import AsyncRetrying, RetryCallState, RetryError, retry_if_result,
 
 from bridge.cluster import relay
 from bridge.cluster.store import Peer, Store
+from bridge.core.clients import OLD_TRANSPORT
 from bridge.core.cookie_session import first_record
 from bridge.core.record import binding_of, key_of
-from bridge.core.session import OLD_TRANSPORT, Session
+from bridge.core.session import Session
 from bridge.errors import Failure, shutting_down
 from bridge.exchange import Exchange
 
@@ -28,10 +29,10 @@ _PAUSE = 0.1
 def check_owner(exchange: Exchange, session_id: str, binding: str, fits: bool) -> None:
     """Another caller's session is as unknown as one that does not exist."""
     if not fits or binding != binding_of(session_id, exchange.caller):
-        raise _unknown()
+        raise unknown_session()
 
 
-def _unknown() -> Failure:
+def unknown_session() -> Failure:
     return Failure("session_unknown", "the session is unknown or has ended. Send `initialize` again.")
 
 
@@ -98,7 +99,7 @@ class Owners:
                 raise
             return await self._without_record(session_id, opens, failure)
         if record is None:
-            return await self._without_record(session_id, opens, _unknown())
+            return await self._without_record(session_id, opens, unknown_session())
         check_owner(exchange, session_id, record.binding, record.upstream == exchange.mount.upstream.name)
         owner = await store.peer(record.owner) if record.owner not in ("", store.id) else None
         if owner is None:

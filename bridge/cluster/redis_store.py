@@ -13,10 +13,11 @@ from typing import Any
 
 import aiohttp
 import msgspec
-from redis import RedisError
+from redis import AuthenticationError, RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import NoPermissionError
 from yarl import URL
 
 from bridge.cluster.store import Peer, Store
@@ -270,10 +271,15 @@ class RedisStore(Store):
             raise Failure("store_unavailable", "the store (--store) does not answer. Try again shortly.") from None
         if self._down:
             self._down, self._settled_at = False, time.monotonic() + LEASE
+            self.refuses_password = False
             log.info("store is back")
         return answer
 
     def _failed(self, error: Exception) -> None:
+        refused = isinstance(error, AuthenticationError | NoPermissionError)
+        if refused and not self.refuses_password:
+            log.error("the store refuses the password, so /ready fails. Correct --store")
+        self.refuses_password = refused
         if not self._down:
             log.warning("store unavailable: only sessions whose owner is known carry on", cause=type(error).__name__)
         self._down, self._generation = True, b""

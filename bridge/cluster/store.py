@@ -26,6 +26,7 @@ class Store:
     """The memory store, in which this process's own sessions are all there are."""
 
     shared = False
+    refuses_password = False
     id = ""
     secret = ""
     http: aiohttp.ClientSession  # to other replicas

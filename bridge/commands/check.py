@@ -12,6 +12,8 @@ from yarl import URL
 from bridge import logs
 from bridge.commands import checklist, second_stream
 from bridge.commands.checklist import Report
+from bridge.commands.diagnosis import diagnose
+from bridge.core import health
 from bridge.core.caller import NO_CREDENTIALS, Caller
 from bridge.core.connection import Open
 from bridge.core.conversation import Conversation
@@ -24,20 +26,8 @@ from bridge.upstream import discovery
 from bridge.upstream.client import UpstreamClient
 from bridge.upstream.paging import list_all
 from bridge.upstream.transport import Transport
-from bridge.wire import rawjson, revisions, urls
+from bridge.wire import rawjson, revisions
 
-_FIXES = {
-    "unreachable": "Start the server, or correct the URL's scheme, host and port.",
-    "untrusted_certificate": "Give the CA that signed it with --upstream-ca FILE, or --upstream-insecure for a trial.",
-    "credentials": "Check again with --upstream-header 'Authorization: Bearer TOKEN'. "
-    "The bridge needs that flag only if clients do not send their own.",
-    "streamable_http": "It already speaks Streamable HTTP and needs no bridge. Point clients at {found}.",
-    "wrong_path": "Give the URL of the server's event stream, which is often {guess}.",
-    "buffering_proxy": "Turn off buffering and compression for this path in the proxy before the server "
-    "(nginx: proxy_buffering off; gzip off).",
-    "wrong_endpoint": "The POST URL that the server names does not work. Give the right one with --messages-url.",
-    "handshake": "See the server's own log. If it is only slow, raise --connect-timeout.",
-}
 _NEEDS_LOGIN = (
     "The server wants OAuth, and clients can log in through the bridge. "
     "To check the rest, add --upstream-header 'Authorization: Bearer TOKEN'; the bridge itself does not need it."
@@ -49,11 +39,36 @@ _REPAIRS = {
     "redirect": "followed a redirect",
 }
 # Flags that the printed command repeats. A header's value may be a secret, so it is not among them.
-_REPEATED = ("upstream_ca", "upstream_insecure", "connect_timeout")
+_REPEATED = ("upstream_ca", "upstream_cert", "upstream_key", "upstream_insecure", "connect_timeout")
 
 
 async def check(settings: Settings, as_json: bool) -> bool:
+    """Of the one upstream at the top level."""
     logs.configure("error", "text")
+    report = await _check(settings, quiet=as_json)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    return bool(report["ok"])
+
+
+async def check_all(settings: Settings, as_json: bool) -> bool:
+    """Of each upstream of a file, in turn, since two may be the same server."""
+    logs.configure("error", "text")
+    reports: dict[str, Report] = {}
+    for name, own in settings.by_upstream().items():
+        label = settings.label_of(name)
+        if not as_json:
+            print("\n" * bool(reports) + f"[{label}]", flush=True)
+        reports[label] = await _check(own, quiet=as_json, with_command=False)
+    failed = [label for label, report in reports.items() if not report["ok"]]
+    summary = f"\n{len(reports) - len(failed)} of {len(reports)} work." + f" Failed: {', '.join(failed)}." * bool(
+        failed
+    )
+    print(json.dumps({"ok": not failed, "upstreams": reports}, indent=2) if as_json else summary)
+    return not failed
+
+
+async def _check(settings: Settings, *, quiet: bool, with_command: bool = True) -> Report:
     bridge = Bridge(replace(settings, upstreams={}, store=None, request_timeout=settings.connect_timeout))
     mount = bridge.mounts[""]
     client = bridge.executor.clients[mount.upstream]
@@ -63,15 +78,17 @@ async def check(settings: Settings, as_json: bool) -> bool:
     try:
         async with borrowed(bridge.driver, mount, Loan(Caller(local=True))) as lane:
             await _examine(bridge, lane.conversation, client, transports, report)
-            if not as_json:  # before the second stream, which some servers do not survive
+            if not quiet:  # before the second stream, which some servers do not survive
                 print(checklist.findings(report), end="", flush=True)
             if report["ok"]:
                 report["streams"] = await _examine_streams(bridge, lane.conversation)
-                report["command"] = _command(client, single="fix" in report["streams"])
+            if report["ok"] and with_command:
+                report["command"] = _command(client, single="fix" in report["streams"] or settings.sharing == "single")
     finally:
         await bridge.close()
-    print(json.dumps(report, indent=2) + "\n" if as_json else checklist.conclusion(report), end="")
-    return bool(report["ok"])
+    if not quiet:
+        print(checklist.conclusion(report), end="")
+    return report
 
 
 def _watch_transports(bridge: Bridge) -> list[Transport]:
@@ -98,7 +115,7 @@ async def _examine(
                 report["endpoint"] = {"form": last.endpoint_form, "repairs": repairs}
         report["ok"] = True
     except Failure as failure:
-        report.update(await _diagnose(client, failure, connected="endpoint" in report))
+        report.update(await diagnose(client, failure, health.cause_of(failure, had_endpoint="endpoint" in report)))
     if report.get("cause") == "credentials" or (report["ok"] and "Authorization" in client.headers):
         with suppress(Failure):
             await _examine_oauth(client, report)
@@ -143,6 +160,7 @@ async def _examine_oauth(client: UpstreamClient, report: Report) -> None:
 async def _examine_streams(bridge: Bridge, conversation: Conversation) -> Report:
     finding, detail = await second_stream.examine(bridge.driver, conversation.connection)
     needs_flag = finding in (second_stream.BROADCAST, second_stream.SINGLE)
+    needs_flag &= conversation.upstream.settings.sharing != "single"
     fix = {"fix": "Run the bridge with --sharing single."} if needs_flag else {}
     return {"finding": finding, "detail": detail.rstrip("."), **fix}
 
@@ -153,33 +171,6 @@ def _describe(greeting: Greeting, report: Report) -> None:
     report["server"] = {key: rawjson.text(info.get(key)) for key in ("name", "version")}
     report["capabilities"] = sorted(rawjson.members_or_none(greeting.members.get("capabilities")))
     report["counts"] = {}
-
-
-async def _diagnose(client: UpstreamClient, failure: Failure, *, connected: bool) -> Report:
-    upstream, found = client.upstream, None
-    base = upstream.url.raw_path.rstrip("/").removesuffix("/sse").removesuffix("/mcp")
-    if failure.about_credentials:
-        cause = "credentials"
-    elif connected:
-        cause = "wrong_endpoint" if failure.data.get("status") in (404, 405) else "handshake"
-    elif failure.reason == "upstream_untrusted":
-        cause = "untrusted_certificate"
-    elif failure.reason == "upstream_unreachable" or not await discovery.reachable(client):
-        cause = "unreachable"
-    else:
-        cause = "buffering_proxy" if failure.status == 504 else "wrong_path"
-        candidates = [upstream.url]
-        # A server that has moved may have left nothing at /sse.
-        if cause == "wrong_path" and upstream.url.raw_path.rstrip("/").endswith("/sse"):
-            candidates.append(urls.located(upstream.url, base + "/mcp", upstream.url.raw_query_string))
-        for url in candidates:
-            if await discovery.speaks_streamable_http(client, url):
-                cause, found = "streamable_http", url.with_query(None)
-                break
-    guess = f"{upstream.url.origin()}{base if not upstream.shown.endswith('/sse') else ''}/sse"
-    guess = guess if guess != upstream.shown else "printed by the server as it starts"
-    said = str(failure).removesuffix(upstream.advice).strip()
-    return {"cause": cause, "error": said, "fix": _FIXES[cause].format(found=found, guess=guess)}
 
 
 def _command(client: UpstreamClient, *, single: bool) -> str:

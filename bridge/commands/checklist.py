@@ -34,7 +34,8 @@ def conclusion(report: Report) -> str:
     streams = report["streams"]
     mark = {SEPARATE: "ok", UNKNOWN: "note"}.get(streams["finding"], "WARN")
     said = streams["detail"] + (f". {streams['fix']}" if "fix" in streams else "")
-    return _text([_row(mark, "streams", said), "", "Run:", "    " + report["command"]])
+    command = ["", "Run:", "    " + report["command"]] if "command" in report else []
+    return _text([_row(mark, "streams", said), *command])
 
 
 def _row(mark: str, name: str, text: object) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +19,14 @@ if TYPE_CHECKING:
 else:
     ServeFlags = flags()
     CheckFlags = flags(
-        "upstream_header", "upstream_ca", "upstream_insecure", "messages_url", "connect_timeout", "public_url"
+        "upstream_header",
+        "upstream_ca",
+        "upstream_cert",
+        "upstream_key",
+        "upstream_insecure",
+        "messages_url",
+        "connect_timeout",
+        "public_url",
     )
 Switch = Annotated[bool, Parameter(negative="", show_default=False)]
 
@@ -49,7 +57,7 @@ def _serve(url: str | None = None, /, *, config: str | None = None, options: Ser
     config
         A TOML file of settings, with an [upstreams.NAME] table for each further server.
     """
-    run(serve(sources.load(given(options, url=url), config)))
+    run(serve(partial(sources.load, given(options, url=url), config)))
 
 
 @app.command(name="demo")
@@ -57,23 +65,27 @@ def _demo(*, options: ServeFlags = None) -> None:
     """Serve a small built-in SSE-only server through the bridge."""
     from bridge.commands.demo import demo
 
-    run(demo(sources.load(given(options))))
+    run(demo(partial(sources.load, given(options))))
 
 
 @app.command(name="check")
-def _check(url: str, /, *, json: Switch = False, options: CheckFlags = None) -> None:
+def _check(
+    url: str | None = None, /, *, config: str | None = None, json: Switch = False, options: CheckFlags = None
+) -> None:
     """Test a server as the bridge would use it. Calls no tool.
 
     Parameters
     ----------
     url
         The old server's SSE URL.
+    config
+        Check every upstream of this file. The exit status is 1 if any fails.
     json
         Print the findings as JSON.
     """
-    from bridge.commands.check import check
+    from bridge.commands.check import check, check_all
 
-    if not run(check(sources.load(given(options, url=url)), json)):
+    if not run((check if url and not config else check_all)(sources.load(given(options, url=url), config), json)):
         sys.exit(1)
 
 

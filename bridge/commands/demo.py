@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -124,7 +125,7 @@ def _old_server() -> web.Application:
     return app
 
 
-def _curl(base: str) -> str:
+def _curl(base: str, settings: Settings) -> str:
     hello = {
         "protocolVersion": "2025-06-18",
         "capabilities": {},
@@ -132,19 +133,23 @@ def _curl(base: str) -> str:
     }
     call = {"name": "add", "arguments": {"a": 2, "b": 3}, "_meta": {"progressToken": 1}}
 
+    token = ' -H "Authorization: Bearer $TOKEN"' if settings.token else ""
+
     def post(method: str, params: object) -> str:
         body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}, separators=(",", ":"))
-        return f"{base}/mcp -H 'Content-Type: application/json' -d '{body}'"
+        return f"{base}/mcp{token} -H 'Content-Type: application/json' -d '{body}'"
 
     session = f"$(curl -si {post('initialize', hello)} | grep -i '^mcp-session-id' | tr -d '\\r')"
-    return f'Try it:\n    curl -sN -H "{session}" {post("tools/call", call)}'
+    intro = "Put your token in the variable TOKEN, and try it" if token else "Try it"
+    return f'{intro}:\n    curl -sN -H "{session}" {post("tools/call", call)}'
 
 
-async def demo(settings: Settings) -> None:
+async def demo(load: Callable[[], Settings]) -> None:
     runner = web.AppRunner(_old_server(), handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        await serve(replace(settings, url=f"http://127.0.0.1:{runner.addresses[0][1]}/sse"), _curl)
+        url = f"http://127.0.0.1:{runner.addresses[0][1]}/sse"
+        await serve(lambda: replace(load(), url=url), _curl)
     finally:
         await runner.cleanup()

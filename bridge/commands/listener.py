@@ -18,6 +18,7 @@ from yarl import URL
 
 from bridge.errors import UsageError
 from bridge.settings import Settings
+from bridge.upstream.network import load_certificate
 
 _SO_ATTACH_FILTER = 26
 _HANDSHAKES = 0.05  # for those that are under way to complete
@@ -75,8 +76,20 @@ class Listener:
         self._new_handler = runner.server
         self._serve, runner.server.request_handler = runner.server.request_handler, self._watch_request
         self._settings = settings
-        self._tls = _tls(settings)
+        self._tls = server_certificate(settings)
         self._closed = False
+
+    async def serve_instead(self, app: web.Application) -> None:
+        """From the next request on, also on sockets that are open. `app` must have nothing to start or to clean up."""
+        runner = web.AppRunner(app)
+        await runner.setup()
+        assert runner.server is not None
+        self._serve = runner.server.request_handler
+
+    def use_certificate(self, context: ssl.SSLContext | None) -> None:
+        """For new sockets. A port's own context cannot be replaced, but it can hand each handshake to another."""
+        if self._tls and context:
+            self._tls.sni_callback = lambda connection, *_: setattr(connection, "context", context)
 
     async def open(self) -> str:
         """Returns the bridge's URL."""
@@ -165,12 +178,10 @@ def _ignore_new_connections(listener: socket.socket) -> None:
     listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
 
 
-def _tls(settings: Settings) -> ssl.SSLContext | None:
+def server_certificate(settings: Settings) -> ssl.SSLContext | None:
+    """Raises UsageError."""
     if not settings.tls_cert:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt
-    except OSError as error:
-        raise UsageError(f"cannot load --tls-cert and --tls-key as a PEM certificate and plain key: {error}") from None
+    load_certificate(context, settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
     return context

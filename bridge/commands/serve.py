@@ -14,12 +14,17 @@ from aiohttp import web
 from bridge import logs
 from bridge.app import BRIDGE, create_app
 from bridge.commands import sources
+from bridge.commands.diagnosis import try_once
 from bridge.commands.listener import Listener
+from bridge.commands.reload import Reloader, warn_if_open
 from bridge.logs import log
 from bridge.service.bridge import Bridge
-from bridge.settings import Settings, is_loopback
+from bridge.settings import Settings
+from bridge.tasks import Tasks
 
 T = TypeVar("T")
+# Makes a last line for the start-up text, from the bridge's URL.
+Epilogue = Callable[[str, Settings], str]
 
 _SPARE_FILES = 1024  # for clients and POSTs
 
@@ -44,24 +49,31 @@ def _fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-async def serve(settings: Settings, epilogue: Callable[[str], str] | None = None) -> None:
+async def serve(load: Callable[[], Settings], epilogue: Epilogue | None = None) -> None:
+    """`load` gathers the settings, at the start and again at each SIGHUP."""
+    settings = load()
+    stops, reloads = _catch_signals()
     logs.configure(settings.log_level, settings.log_format)
     for name, nearest in sources.unknown_variables().items():
         log.warning("this environment variable is not a setting", name=name, nearest=nearest)
     app = create_app(settings)
-    bridge = app[BRIDGE]
+    bridge, tasks = app[BRIDGE], Tasks()
     file_limit = _raise_file_limit(settings.max_connections)
-    _warn_if_open(bridge)
-    signals = _catch_signals()
+    warn_if_open(bridge)
     runner = web.AppRunner(app, shutdown_timeout=1)
     await runner.setup()
     try:
         listener = Listener(runner, settings, file_limit)
         _announce(bridge, await listener.open(), epilogue)
-        await signals.get()
-        log.info("draining", timeout=settings.drain_timeout)
+        if os.isatty(1):
+            for mount in bridge.mounts.values():
+                tasks.spawn(try_once(bridge, mount))
+        tasks.spawn(Reloader(bridge, listener, load, tasks).run(reloads))
+        await stops.get()
+        await tasks.close()
+        log.info("draining", timeout=bridge.settings.drain_timeout)
         # A second signal cuts it short.
-        waits = [asyncio.create_task(_shut_down(bridge, listener)), asyncio.create_task(signals.get())]
+        waits = [asyncio.create_task(_shut_down(bridge, listener)), asyncio.create_task(stops.get())]
         ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
@@ -77,18 +89,7 @@ async def _shut_down(bridge: Bridge, listener: Listener) -> None:
     await bridge.finish_relays(listener.in_use)
 
 
-def _warn_if_open(bridge: Bridge) -> None:
-    for upstream, client in bridge.executor.clients.items():
-        settings = upstream.settings
-        exposed = settings.public_url or settings.allow_host or not is_loopback(settings.host)
-        if exposed and (client.headers or upstream.url.query_string) and not settings.token:
-            log.warning(
-                "anyone who can reach this port can use the upstream with the bridge's credentials: set --token",
-                upstream=upstream.label,
-            )
-
-
-def _announce(bridge: Bridge, base: str, epilogue: Callable[[str], str] | None) -> None:
+def _announce(bridge: Bridge, base: str, epilogue: Epilogue | None) -> None:
     settings = bridge.settings
     served = {mount: f"{settings.public_base or base}{mount.prefix}/mcp" for mount in bridge.mounts.values()}
     if settings.log_format == "json":
@@ -98,7 +99,7 @@ def _announce(bridge: Bridge, base: str, epilogue: Callable[[str], str] | None) 
     entries = {mount.upstream.name or "bridge": _entry(url, mount.settings) for mount, url in served.items()}
     lines = [f"Listening on {url}\n    upstream {mount.upstream.shown}" for mount, url in served.items()]
     lines += ["Client entry:", "    " + json.dumps({"mcpServers": entries})]
-    logs.stdout.print("\n".join(lines + ([epilogue(base)] if epilogue else [])))
+    logs.stdout.print("\n".join(lines + ([epilogue(base, settings)] if epilogue else [])))
 
 
 def _entry(url: str, settings: Settings) -> dict[str, object]:
@@ -106,11 +107,28 @@ def _entry(url: str, settings: Settings) -> dict[str, object]:
     return {"type": "http", "url": url, **headers}
 
 
-def _catch_signals() -> asyncio.Queue[None]:
-    loop, caught = asyncio.get_running_loop(), asyncio.Queue[None]()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(caught.put_nowait, None))
-    return caught
+def _catch_signals() -> tuple[asyncio.Queue[None], asyncio.Event]:
+    """Returns the requests to stop, and whether a reload is wanted."""
+    loop, stops, reloads = asyncio.get_running_loop(), asyncio.Queue[None](), asyncio.Event()
+    at_terminal = os.isatty(2)
+
+    def stop(*_: object) -> None:
+        loop.call_soon_threadsafe(stops.put_nowait, None)
+
+    def hang_up(*_: object) -> None:
+        """A terminal that closes sends the same signal, and the bridge must not stay behind with its port."""
+        nonlocal at_terminal
+        if at_terminal and not os.isatty(2):
+            at_terminal = False  # the shell may pass on a second, which must not cut the drain short
+            stop()
+        else:
+            loop.call_soon_threadsafe(reloads.set)
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, hang_up)
+    return stops, reloads
 
 
 def _raise_file_limit(max_connections: int) -> int:

@@ -18,7 +18,7 @@ PREFIX = "MCPBRIDGE_"
 FIELDS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 # The SDKs' names for two settings.
 SHORTHANDS = {"stateless": ("sessions", "never"), "json_response": ("reply", "json")}
-_PATHS = ("tls_cert", "tls_key", "upstream_ca")
+_PATHS = ("tls_cert", "tls_key", "upstream_ca", "upstream_cert", "upstream_key")
 
 
 def load(flags: Mapping[str, Any], config: str | None = None) -> Settings:
@@ -95,20 +95,25 @@ def _table(path: Path, place: str, table: dict[str, Any], known: Iterable[str]) 
             raise UsageError(f"{source(key)} applies to the whole bridge. Move it above the first table.")
         if key not in known:
             raise UsageError(f"{source(key)} is not a setting. Did you mean {_nearest(key.lower(), known)}?")
-    values = _converted({key: _expanded(content, source(key)) for key, content in table.items()}, source)
+    values = _converted({key: _expanded(content, source(key), path.parent) for key, content in table.items()}, source)
     return {key: str(path.parent / content) if key in _PATHS else content for key, content in values.items()}
 
 
-def _expanded(content: Any, source: str) -> Any:
+def _expanded(content: Any, source: str, folder: Path) -> Any:
     def variable(match: re.Match[str]) -> str:
         if match[1]:
             return match[0][1:]
+        if match[2].startswith("file:"):
+            try:
+                return read_text(folder / os.path.expanduser(match[2].removeprefix("file:").strip())).strip()
+            except UsageError as error:
+                raise UsageError(f"{source}: {error}") from None
         if match[2] not in os.environ:
             raise UsageError(f"{source} uses ${{{match[2]}}}, which is not set")
         return os.environ[match[2]]
 
     if isinstance(content, list):
-        return [_expanded(item, source) for item in content]
+        return [_expanded(item, source, folder) for item in content]
     return re.sub(r"(\$)?\$\{([^}]*)\}", variable, content) if isinstance(content, str) else content
 
 

@@ -30,14 +30,17 @@ class Budget:
     """The last sixteenth is kept for callers who hold little, so that one caller cannot starve the rest."""
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.reserved = limit // 16
-        self.little = self.reserved // 4
+        self.resize(limit)
         self.used = 0
         self.in_requests = 0  # of `used`: the bodies of requests that wait for their results
         self.held: dict[int, int] = {}  # by share
         self.on_release: Callable[[], None] | None = None  # set while something waits for room
         self._holders: dict[int, dict[Holder, None]] = {}  # by share
+
+    def resize(self, limit: int) -> None:
+        self.limit = limit
+        self.reserved = limit // 16
+        self.little = self.reserved // 4
 
     def charge(self, share: int, size: int) -> None:
         """Count bytes, whether or not they fit."""

@@ -7,18 +7,20 @@ from typing import Protocol
 
 from msgspec import Raw
 
-from bridge.core.caller import Credentials
+from bridge.core.caller import Caller, Credentials
+from bridge.core.clients import Client, ClientKey
 from bridge.core.clock import NO_TIMER
 from bridge.core.connection import Confirm, Connection, Post, ignore
-from bridge.core.upstream import Upstream
+from bridge.core.upstream import MAX_TOOL_BYTES, Upstream
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.wire import mend, rawjson, stateless
+from bridge.wire import mend, rawjson, stateless, tools
 from bridge.wire import message as jsonrpc
 from bridge.wire.large import Encoded
 from bridge.wire.message import Message, Outcome
 
 _GATEWAY_STATUSES = (502, 504)
+_NAMING = ("tools/call", "prompts/get")
 PING = Message(rawjson.members(jsonrpc.notification("ping", id=1)))
 
 
@@ -67,6 +69,15 @@ class Sink(Protocol):
         """Happens exactly once."""
 
 
+class Observer(Protocol):
+    """Follows each request of a client's, for a log or a trace. It is among the core's `observers`."""
+
+    def began(self, call: "Call") -> None: ...
+
+    def ended(self, call: "Call", outcome: Outcome, kind: str) -> None:
+        """`kind` is "ok", "tool_error", "error" for the server's, or a failure's reason."""
+
+
 class Callback:
     """The sink of a call whose outcome the bridge itself needs."""
 
@@ -97,8 +108,12 @@ class Call:
     post: Post | None = None  # while that POST is under way
     refusal: Failure | None = None  # how that POST failed
     repeatable = True  # until it has been sent again, or the server has asked the client something
-    started = sent_at = deadline = time_left = 0.0
+    received = started = sent_at = deadline = time_left = 0.0
     timer = NO_TIMER
+    client: Client | None = None  # unless the call is the bridge's own
+    caller = Caller()
+    session_name = ""
+    trace: dict[str, str] | None = None  # goes into the request's `_meta`
     release_request: Callable[[], None] | None = None  # once it has charged its message to the budget
 
     def __init__(
@@ -111,6 +126,27 @@ class Call:
         self.sink = sink
         self.goal = goal
         self.token = progress_token(message) if message.meta else None  # the client's
+
+    def introduce(self, client: ClientKey, caller: Caller, session_name: str = "") -> None:
+        """It is a client's request, and not the bridge's own."""
+        self.client, self.caller, self.session_name = self.upstream.clients.seen(client), caller, session_name
+        self.received = self.upstream.clock.now
+        for observer in self.upstream.core.observers:
+            observer.began(self)
+
+    def carry_trace(self, carrier: dict[str, str]) -> None:
+        """Pass on this trace context in place of the client's. Headers that the operator has set stay."""
+        credentials = self.credentials
+        taken = {line.partition(":")[0].strip().lower() for line in self.upstream.settings.upstream_header}
+        taken.update(name.lower() for name, _ in credentials.headers)
+        pairs = (*(pair for pair in credentials.trace if pair[0] not in carrier), *carrier.items())
+        headers = tuple(pair for pair in pairs if pair[0] not in taken)
+        self.trace, self.credentials = carrier, Credentials(credentials.headers, credentials.query, headers)
+
+    @property
+    def target(self) -> str:
+        """The tool or the prompt that it names. A resource's URI may hold a secret, so it is not given."""
+        return rawjson.text(self.message.params.get("name"))[:128] if self.method in _NAMING else ""
 
     def move(self, state: CallState) -> None:
         assert state in _MOVES[self.state], (self.state, state)
@@ -132,6 +168,10 @@ class Call:
             params = {**message.params, "_meta": {**message.meta, "progressToken": self.id}}
         else:
             params = None
+        if self.trace and not rawjson.is_array(message.fields.get("params")):
+            params = {**message.params} if params is None else params
+            meta = params.get("_meta")
+            params["_meta"] = {**(meta if isinstance(meta, dict) else message.meta), **self.trace}
         if self.goal is RESPONSE or message is PING:
             return message.readdressed(self.id, params)
         if message.id:  # a notification should have none
@@ -218,7 +258,7 @@ class Call:
     def refuse(self, failure: Failure) -> None:
         """End it before any conversation has taken it."""
         if self.state is NEW:
-            self.upstream.note_refusal(failure)
+            self.upstream.note_refusal(failure, self.client, self.method)
             self.end(failure)
 
     def end(self, outcome: Outcome) -> None:
@@ -236,22 +276,41 @@ class Call:
             self.release_request()
         if self.table is not None:
             del self.table[self.id]
-            if self.goal is RESPONSE:
-                self._count(outcome)
+        if self.goal is RESPONSE or self.client:
+            self._report(outcome)
         sink, self.sink = self.sink, _NOBODY  # else the two would keep each other, and the message, alive
         sink.ended(self, outcome)
         if self.left:
             self.left(self)
 
-    def _count(self, outcome: Outcome) -> None:
-        upstream = self.upstream
+    def _report(self, outcome: Outcome) -> None:
+        upstream, client, method = self.upstream, self.client, self.method
+        taken = self.table is not None  # else it was refused, which has been noted
         if isinstance(outcome, Failure):
             kind = outcome.reason
-            say = log.info if kind == "cancelled" else log.warning
-            say("call failed", upstream=upstream.label, method=self.method[:80], reason=kind, cause=str(outcome))
+            if taken:
+                say = log.info if kind == "cancelled" else log.warning
+                say("call failed", upstream=upstream.label, method=method[:80], reason=kind, cause=str(outcome))
+                if kind != "cancelled":
+                    upstream.note_error(client, method, kind, str(outcome))
         else:
-            kind = "error" if outcome.error else "ok"
-        upstream.tally.call(self.method, kind, upstream.clock.now - self.started)
+            if client and (client.last_error or not client.connected):
+                upstream.clients.answered(client)
+            if outcome.error:
+                kind = "error"
+                upstream.note_error(client, method, kind, f"the server answered with the error {outcome.error_code}")
+            elif method == "tools/call":
+                kind = "tool_error" if tools.is_error(outcome.fields["result"]) else "ok"
+            else:
+                kind = "ok"
+                if method == "tools/list" and len(page := outcome.fields["result"]) <= MAX_TOOL_BYTES:
+                    upstream.note_tools(bytes(page), first=not rawjson.value(self.message.params.get("cursor")))
+        if taken:
+            upstream.tally.call(method, kind, upstream.clock.now - self.started)
+        if client:
+            client.calls += 1
+            for observer in upstream.core.observers:
+                observer.ended(self, outcome, kind)
 
 
 def may_have_arrived(refusal: Failure) -> bool:

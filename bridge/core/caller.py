@@ -45,6 +45,7 @@ class Caller(msgspec.Struct, frozen=True):
     address: str = ""
     local: bool = False
     cookie: str = ""  # the bridge's own, which tells one client from the caller's others
+    token: str = ""  # the one of --token that it has sent
 
     @property
     def identity(self) -> Hashable:

@@ -135,7 +135,7 @@ class User(Protocol):
 class Connection:
     """It carries its user's messages, and the bridge's own, which are never sent twice and each have a deadline.
 
-    It is on the roster of --max-connections from `open` to `close`, unless it has no user.
+    It is on the rosters of --max-connections from `open` to `close`, unless it has no user.
     """
 
     def __init__(self, upstream: Upstream, user: User | None, credentials: Credentials) -> None:
@@ -169,10 +169,11 @@ class Connection:
     def open(self, opened: Confirm) -> None:
         """`opened` hears when the POST URL is known. Raises Failure at --max-connections."""
         core = self.upstream.core
-        if self.user and not core.connections.admit(self):
-            limit = core.connections.limit
-            text = f"none of the {limit} connections (--max-connections) is free for this caller. Try again shortly."
-            raise Failure("at_capacity", text)
+        for roster in self.upstream.rosters if self.user else ():
+            if not roster.admit(self):
+                self._leave_rosters()
+                text = f"none of the {roster.limit} connections (--max-connections) is free for this caller."
+                raise Failure("at_capacity", text + " Try again shortly.")
         self._opened = opened
         self._timer = core.clock.after(self.upstream.settings.connect_timeout, self._never_opened)
         core.orders.append(Open(self))
@@ -280,6 +281,10 @@ class Connection:
         self.user.evict()
         self.close(Failure("at_capacity", "the connection gave way at --max-connections"))
 
+    def _leave_rosters(self) -> None:
+        for roster in self.upstream.rosters:
+            roster.remove(self)
+
     # From the server.
 
     def stream_began(self, excerpt: Callable[[bytes], str]) -> None:
@@ -318,7 +323,7 @@ class Connection:
         self.move(CLOSED)
         self.failure = failure
         self._timer.cancel()
-        core.connections.remove(self)
+        self._leave_rosters()
         self.upstream.calling.pop(self.id, None)
         core.orders.append(Close(self))
         if self.user:

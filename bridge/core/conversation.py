@@ -379,7 +379,8 @@ class Conversation:
                 connection.note_notification()
             self.upstream.calling[connection.id] = self.has_call_in_flight
             call.send(connection, partial(self._posted, call))
-            self.upstream.core.connections.touch(connection)
+            for roster in self.upstream.rosters:
+                roster.touch(connection)
 
     def _takes_turn(self, call: Call) -> bool:
         """Under --max-parallel. Pings and notifications never wait."""
@@ -418,6 +419,7 @@ class Conversation:
             call.arrived()
             return
         call.refusal = failure
+        self.upstream.health.post_failed(failure)
         if liveness.is_suspicious(failure) and connection.checking and not connection.failure:
             call.doubt(liveness.VERDICT_SECONDS, self._resolve)
         else:
@@ -457,7 +459,10 @@ class Conversation:
             what = f"sent neither result nor progress for {timeout:g} s (--request-timeout), so the call was cancelled."
         else:
             what = f"did not answer in time (--connect-timeout). {self.upstream.advice}"
-        self.cancel(call, self.upstream.failure("upstream_timeout", what))
+        failure = self.upstream.failure("upstream_timeout", what)
+        if call.state is POSTING:  # else the tool may just be slow, and the check below decides
+            self.upstream.health.broke("no_answer", failure)
+        self.cancel(call, failure)
         if call.connection:
             self._check_liveness(call.connection, call.credentials)
 

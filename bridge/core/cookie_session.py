@@ -7,13 +7,14 @@ from collections.abc import Hashable
 from functools import partial
 
 from bridge.core.caller import Caller, Credentials
+from bridge.core.clients import COOKIE
 from bridge.core.connection import Confirm, Connection
 from bridge.core.conversation import ConversationState
 from bridge.core.handshake import Setup
 from bridge.core.lane import Lane
 from bridge.core.pool import Pool
 from bridge.core.record import Record, binding_of
-from bridge.core.session import COOKIE, GiveUp, Keeper, Session
+from bridge.core.session import GiveUp, Keeper, Session
 from bridge.core.sessionless import SessionlessRequest
 from bridge.core.subscription import Subscription
 from bridge.core.upstream import Upstream

@@ -9,6 +9,7 @@ from msgspec import Raw
 from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
 from bridge.core.connection import Connection, ConnectionState, User
+from bridge.core.health import GATEWAY_STATUSES
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
@@ -25,8 +26,6 @@ OWN_PARAMS = rawjson.encode(
         "clientInfo": {"name": "mcp-sse-bridge", "version": "1"},
     }
 )
-# A proxy says these to everyone while the server is away. Any other status may be meant for one caller.
-_GATEWAY_STATUSES = (502, 503, 504)
 # How long the sockets of evicted connections take to close.
 _SOCKETS_CLOSE_SECONDS = 0.01
 _INITIALIZED = jsonrpc.notification("notifications/initialized")
@@ -213,6 +212,7 @@ class Handshake:
             self._request(method, params, replayed)
         else:
             self.connection.move(ConnectionState.READY)
+            self._upstream.health.works()
             self._finish(greeting)
 
     def _refused(self, failure: Failure) -> None:
@@ -246,9 +246,12 @@ class Handshake:
             self._made_room = True
             self._timer = upstream.clock.after(_SOCKETS_CLOSE_SECONDS, self.attempt)
             return
-        status = failure.data.get("status")
-        silent = failure.reason == "upstream_timeout" and not self.connection.opened_at
-        if silent or (failure.reason == "upstream_unreachable" and status in (None, *_GATEWAY_STATUSES)):
+        status, had_endpoint = failure.data.get("status"), bool(self.connection.opened_at)
+        upstream.health.handshake_failed(
+            failure, self.credentials, had_endpoint=had_endpoint, others=upstream.connected
+        )
+        silent = failure.reason == "upstream_timeout" and not had_endpoint
+        if silent or (failure.reason == "upstream_unreachable" and status in (None, *GATEWAY_STATUSES)):
             # What a server wrote to one caller is not for the others.
             general = f"answered GET with {status}. {upstream.advice}"
             upstream.cancels.found_down()

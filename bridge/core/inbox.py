@@ -12,7 +12,7 @@ from bridge.core.connection import (
 from bridge.core.strays import STRAY_GRACE_SECONDS
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.wire import mend, rawjson, revisions
+from bridge.wire import mend, revisions
 from bridge.wire import message as jsonrpc
 from bridge.wire.message import Message, Outcome
 
@@ -67,6 +67,8 @@ class Inbox:
         if not request_id:
             return  # a heartbeat, or the reply to a client that is not the bridge's
         connection.heard += 1
+        if self._upstream.health.cause and connection.state is not HANDSHAKE:
+            self._upstream.health.works()
         if request_id in connection.requests:
             connection.requests[request_id](outcome)
         elif not (connection.user and connection.user.replied(connection, request_id, outcome)):
@@ -75,7 +77,7 @@ class Inbox:
     def _answers_notification(self, reply: Message) -> bool:
         """Some servers answer a notification, with a null id. Each that was sent lately excuses one such reply."""
         connection, broadcasts = self._connection, self._upstream.broadcasts
-        if reply.error and rawjson.value(rawjson.members_or_none(reply.error).get("code")) not in (-32600, -32601):
+        if reply.error and reply.error_code not in (-32600, -32601):
             return False
         lately = self._upstream.clock.now - NOTIFICATION_REPLY_SECONDS
         if excused := connection.notified > 0 and connection.notified_at > lately:

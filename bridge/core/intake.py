@@ -91,11 +91,14 @@ class Downloads:
     def __init__(self, budget: Budget, clock: Clock, max_message: int) -> None:
         self.budget = budget
         self.clock = clock
-        self.headroom = min(max_message, budget.limit // 2)
+        self.resize(max_message)
         self.large: dict[Download, None] = {}  # oldest first
         self.waiting: dict[Download, None] = {}
         self.finished_at = 0.0
         self._leader: Download | None = None
+
+    def resize(self, max_message: int) -> None:
+        self.headroom = min(max_message, self.budget.limit // 2)
 
     @property
     def leader(self) -> "Download":

@@ -30,6 +30,7 @@ class Watcher(Protocol):
     """Takes list changes, and the updates of its `uris`."""
 
     uris: set[str]
+    caller: Caller
 
     @property
     def listening(self) -> bool: ...
@@ -54,6 +55,7 @@ class Lane:
         self, upstream: Upstream, siblings: list["Lane"], setup: Setup, caller: Caller, *, common: bool
     ) -> None:
         self.upstream = upstream
+        self.caller = caller  # the first, if the lane is common
         self.siblings = siblings  # all of the caller's lanes
         self.common = common  # to many callers, so that no log or question can be attributed
         self.conversation = Conversation(upstream, self, setup, caller)

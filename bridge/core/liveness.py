@@ -17,6 +17,7 @@ _DEAD_STATUSES = (400, 401, 404, 410, 500, 502, 503)
 _OVERLOAD_STATUSES, _OVERLOAD_SECONDS = (500, 502, 503), 0.5
 # How soon a server that cannot take a cancel drops its stream.
 _CANCEL_KILLS_WITHIN = 0.25
+_SILENT = "no longer answers on the stream."
 _PING = b'{"jsonrpc":"2.0","id":1,"method":"ping"}'
 
 
@@ -52,14 +53,14 @@ class LivenessCheck:
         elif connection.user and connection.user.busy:
             self._timer = self._upstream.clock.after(self._upstream.settings.connect_timeout, self._still_silent)
         else:
-            self._finish("no longer answers on the stream.")
+            self._finish(_SILENT)
 
     def _answered(self, outcome: Outcome) -> None:
         self._timer.cancel()
         if not isinstance(outcome, Failure) or self._connection.failure or self._done is None:
             self._finish(None)
         elif outcome.reason == "upstream_timeout":
-            self._finish("no longer answers on the stream." if self._connection.heard == self._heard_before else None)
+            self._finish(_SILENT if self._connection.heard == self._heard_before else None)
         elif outcome.data.get("status") in _OVERLOAD_STATUSES and not self._overloaded:
             self._overloaded = True
             self._timer = self._upstream.clock.after(_OVERLOAD_SECONDS, self.start)
@@ -91,7 +92,10 @@ class LivenessCheck:
         if done:
             self._connection.checking = False
             if cause_of_death:
-                self._connection.close(self._upstream.failure("upstream_lost", cause_of_death))
+                failure = self._upstream.failure("upstream_lost", cause_of_death)
+                if cause_of_death is _SILENT:
+                    self._upstream.health.broke("no_answer", failure)
+                self._connection.close(failure)
             done()
 
 

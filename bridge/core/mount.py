@@ -1,5 +1,6 @@
 """An upstream as clients see it, under one path."""
 
+from collections.abc import Callable
 from functools import partial
 
 from bridge.core.caller import Caller
@@ -12,6 +13,7 @@ from bridge.core.stream import Buffer, Form, Reader, Stream
 from bridge.core.subscription import Subscription
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
+from bridge.settings import Settings
 from bridge.wire import rawjson, revisions, stateless
 from bridge.wire.message import Message
 
@@ -26,6 +28,34 @@ class Mount:
         self.pool = Pool(upstream)
         self.registry = Registry(self.pool)
         self.parking: Parking = {}
+        self.retired = False  # a reload has removed or replaced it, so it only lets its calls finish
+
+    def configure(self, settings: Settings) -> None:
+        """Any change but one of its URL or its modes. Sessions, connections and calls go on."""
+        before = self.settings
+        self.settings = self.pool.settings = settings
+        self.upstream.configure(settings)
+        if (before.idle_timeout, before.session_ttl) != (settings.idle_timeout, settings.session_ttl):
+            self.registry.reset_timers()
+        if before.token != settings.token:
+            self.turn_out(lambda caller: caller.token not in (settings.token or ("",)))
+
+    def turn_out(self, revoked: Callable[[Caller], bool]) -> None:
+        """End everything that some callers have, since none of it can be reached without their token."""
+        failure = Failure("session_closed", "the token was revoked. The request may or may not have run.")
+        for parked in [request for request in self.parking.values() if revoked(request.caller)]:
+            parked.abandon(failure)
+        for session in [session for session in self.registry.sessions.values() if revoked(session.caller)]:
+            self.registry.end(session, "its token was revoked")
+        self.pool.turn_out(revoked, failure)
+
+    def holds(self, session_id: str, request_state: str) -> bool:
+        return session_id in self.registry.sessions or request_state in self.parking
+
+    @property
+    def calls_in_flight(self) -> int:
+        in_sessions = sum(session.calls_in_flight for session in self.registry.sessions.values())
+        return in_sessions + sum(len(lane.requests) for lane in self.pool.lanes)
 
     @property
     def busy(self) -> bool:
@@ -50,9 +80,12 @@ class Mount:
             if profile is None and request.method in revisions.NEEDS_SESSION:
                 text = f"{request.method[:80]} needs a session (--sessions never)"
                 stream.respond(request.id, Failure("method_not_found", text))
+            elif isinstance(session, CookieSession):
+                session.run(
+                    SessionlessRequest(request, caller, stream, self.parking, profile, param_headers, session.name)
+                )
             else:
-                runner = session if isinstance(session, CookieSession) else self.pool
-                runner.run(SessionlessRequest(request, caller, stream, self.parking, profile, param_headers))
+                self.pool.run(SessionlessRequest(request, caller, stream, self.parking, profile, param_headers))
         return stream
 
     def resume(self, retry: Message, caller: Caller, session: Session | None, form: Form, reader: Reader) -> Stream:
@@ -72,7 +105,7 @@ class Mount:
         self, request: Message, caller: Caller, session: Session | None, profile: stateless.Profile, reader: Reader
     ) -> Stream:
         stream = Stream(Buffer(self.upstream, caller.share), [request.id], "sse")
-        subscription = Subscription(request, caller.credentials, stream)
+        subscription = Subscription(request, caller, stream)
         stream.attach(reader, streaming=False)
         if isinstance(session, CookieSession):
             session.subscribe(subscription)
@@ -83,10 +116,11 @@ class Mount:
         return stream
 
     def close(self) -> None:
-        text = "the bridge shut down before the call ended (--drain-timeout). The request may or may not have run."
+        what = "the upstream was removed or replaced" if self.retired else "the bridge shut down"
+        text = f"{what} before the call ended (--drain-timeout). The request may or may not have run."
         failure = Failure("shutting_down", text)
         failure.status = 502  # a 503 would invite a second run
         for parked in list(self.parking.values()):
             parked.abandon(failure)
         self.pool.close(failure)
-        self.registry.close(failure)
+        self.registry.close(failure, for_good=self.retired)

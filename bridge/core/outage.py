@@ -9,7 +9,6 @@ from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER
 from bridge.core.process import Core
 from bridge.errors import Failure
-from bridge.logs import log
 
 # While it is down, requests try it this often at most, and listening clients back off to the longer time.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
@@ -30,12 +29,11 @@ class Listener(Protocol):
 class Outage:
     """One for each upstream. While that is down, one attempt at a time speaks for everyone who waits."""
 
-    def __init__(self, core: Core, label: str) -> None:
+    def __init__(self, core: Core) -> None:
         self.since: float | None = None
         self.failure: Failure | None = None  # of the latest attempt, in words that any caller may read
         self.was_up = False
         self._core = core
-        self._label = label
         self._requests: dict[Turn, Credentials] = {}
         self._refused: Credentials | None = None  # of the latest attempt, if another caller might fare better
         self._listeners: dict[Listener, None] = {}
@@ -66,7 +64,6 @@ class Outage:
     def reached(self) -> None:
         self.was_up = True
         if self.since is not None:
-            log.info("upstream is back", upstream=self._label)
             self.since, self.failure, self._attempts = None, None, 0
             self._schedule()
 

@@ -174,6 +174,18 @@ class Pool:
                 return lane
         return None
 
+    def turn_out(self, revoked: Callable[[Caller], bool], failure: Failure) -> None:
+        for loan in [loan for group in self.groups.values() for loan in group.queue if revoked(loan.caller)]:
+            self._refuse(loan, failure)
+        for group in list(self.groups.values()):
+            for lane in list(group.lanes):
+                for request in [request for request in lane.requests if revoked(request.caller)]:
+                    request.abandon(failure)
+                for watcher in [watcher for watcher in lane.watchers if revoked(watcher.caller)]:
+                    watcher.stop()
+                if not self.common and revoked(lane.caller) and lane in group.lanes and lane.unused:
+                    self._remove(group, lane)
+
     def close(self, failure: Failure) -> None:
         self._closed = failure
         self._sweeper.cancel()

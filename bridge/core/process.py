@@ -3,6 +3,7 @@
 import random
 import secrets
 from collections import deque
+from typing import Any
 
 from bridge.core.budget import Budget
 from bridge.core.clock import Clock
@@ -24,10 +25,17 @@ class Core:
         self.downloads = Downloads(self.budget, self.clock, settings.max_message)
         self.connections = Roster(settings.max_connections)
         self.sessions = Roster(settings.max_sessions)
+        self.observers: list[Any] = []  # each is a `call.Observer`, which this module cannot import
         self.draining = False  # the process takes no new work
         self.random = random.Random()  # for jitter, never for a secret
         self._last_id = secrets.randbelow(_LARGEST_ID)
         self._handle_prefix = f"{replica_id}." if replica_id else ""
+
+    def configure(self, settings: Settings) -> None:
+        """What is held beyond a lowered limit stays until it is let go, or must give way."""
+        self.budget.resize(settings.max_buffered)
+        self.downloads.resize(settings.max_message)
+        self.connections.limit, self.sessions.limit = settings.max_connections, settings.max_sessions
 
     def new_id(self) -> int:
         """A JSON-RPC id. It is unique in the process, because some servers send every reply to every stream."""

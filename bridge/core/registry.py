@@ -7,11 +7,12 @@ from itertools import islice
 from typing import Literal
 
 from bridge.core.caller import Caller
+from bridge.core.clients import COOKIE, OLD_TRANSPORT, STREAMABLE
 from bridge.core.clock import NO_TIMER
 from bridge.core.cookie_session import CookieSession
 from bridge.core.pool import Pool
 from bridge.core.record import Record
-from bridge.core.session import COOKIE, OLD_TRANSPORT, STREAMABLE, Session
+from bridge.core.session import Session
 from bridge.core.shared_session import SharedSession
 from bridge.errors import Failure
 
@@ -116,15 +117,23 @@ class Registry:
                     del self.left_sse[next(iter(self.left_sse))]
         return True
 
+    def reset_timers(self) -> None:
+        for entry in self._entries.values():
+            entry.watch()
+
+    def end_idle(self, why: str) -> None:
+        for session in [session for session in self.sessions.values() if not session.busy]:
+            self.end(session, why)
+
     def release_idle(self) -> None:
         for session in [session for session in self.sessions.values() if session.movable and not session.busy]:
             self.drop(session, "released for another replica")
             self._core.orders.append(Write(session, "release"))
 
-    def close(self, failure: Failure) -> None:
+    def close(self, failure: Failure, *, for_good: bool = False) -> None:
         for session in list(self.sessions.values()):
             self.drop(session, "shutdown", failure)
-            self._core.orders.append(Write(session, "release" if session.movable else "forget"))
+            self._core.orders.append(Write(session, "release" if session.movable and not for_good else "forget"))
 
 
 class _Entry:

@@ -1,6 +1,7 @@
 """The limit on how many sessions, or how many connections, exist."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Protocol
 
 # A tenth of the places, and at most this many, are kept for callers who hold few.
@@ -40,10 +41,21 @@ class Roster:
             if victim is None:
                 return False
             victim.evict()
+        self._add(member)
+        return True
+
+    def part(self, limit: int, belongs: Callable[[Member], bool]) -> "Roster":
+        """A roster of some of its members, with a limit of their own."""
+        part = Roster(limit)
+        for members in self._by_share.values():
+            for member in filter(belongs, members):
+                part._add(member)
+        return part
+
+    def _add(self, member: Member) -> None:
         members = self._by_share.setdefault(member.share, OrderedDict())
         members[member] = self._unused[member] = None
         self._recount(member.share, len(members) - 1, len(members))
-        return True
 
     def make_room(self, share: int) -> bool:
         """The operating system has run short before the limit was reached. Says whether anything gave way."""

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from bridge.core.call import PING, Call, Goal
 from bridge.core.caller import NO_CREDENTIALS, Caller, Credentials
+from bridge.core.clients import OLD_TRANSPORT, ClientKey
 from bridge.core.connection import Confirm, ignore
 from bridge.core.conversation import Conversation
 from bridge.core.handshake import OWN_PARAMS, Greeting, Setup
@@ -24,7 +25,6 @@ from bridge.wire import message as jsonrpc
 from bridge.wire.event_id import EventId
 from bridge.wire.message import Message, Outcome
 
-STREAMABLE, OLD_TRANSPORT, COOKIE = TRANSPORTS = "streamable-http", "sse", "cookie"
 # A client that has closed its GET stream, and lives, opens another within this time.
 _RETURN_SECONDS = 2.0
 GiveUp = Callable[[], None]
@@ -53,6 +53,7 @@ class Session:
         self.id = session_id
         self.key = key_of(session_id)
         self.transport = transport
+        self.caller = caller  # who opened it here
         self.share = caller.share
         self.binding = binding_of(session_id, caller)
         self.trusted: Credentials | None = caller.credentials  # what the upstream has accepted for this session
@@ -62,12 +63,15 @@ class Session:
         self.conversation = Conversation(upstream, self.outbox, Setup(OWN_PARAMS), caller)  # until `initialize`
         self._keeper = keeper
         self._strength = caller.credentials.strength
-        self._query = caller.credentials.query
 
     @property
     def name(self) -> str:
         """For logs and listings."""
         return self.key[:8]
+
+    @property
+    def client(self) -> ClientKey:
+        return self.client_name, self.transport, self.revision
 
     @property
     def busy(self) -> bool:
@@ -103,7 +107,7 @@ class Session:
         """On the old transport, the query that counts is that of the stream's URL."""
         if self.transport != OLD_TRANSPORT:
             return caller
-        return structs.replace(caller, credentials=replace(caller.credentials, query=self._query))
+        return structs.replace(caller, credentials=replace(caller.credentials, query=self.caller.credentials.query))
 
     def check_credentials(self, credentials: Credentials, messages: list[Message], done: Confirm) -> GiveUp | None:
         """Changed or stale credentials must satisfy the upstream before they get anything that the session holds."""
@@ -142,6 +146,7 @@ class Session:
             self.trusted, self._strength = caller.credentials, caller.credentials.strength
             self.revision = revisions.agree(rawjson.text(request.params.get("protocolVersion")))
             self._introduce("session opened")
+            self.upstream.clients.answered(self.upstream.clients.seen(self.client))
             done(jsonrpc.result(request.id, {**self._offer(outcome), "protocolVersion": self.revision}))
 
         request = mend.from_client(request, self.upstream.note_mending)
@@ -154,6 +159,7 @@ class Session:
         """`judged` hears once whether the upstream denies the credentials. It returns true if it tells the client."""
         self._keeper.used(self, for_calls=True)
         call = Call(self.upstream, request, credentials, _Reply(self, stream, judged))
+        call.introduce(self.client, self.caller, self.name)
         if refusal := self._refusal(len(self.outbox.calls)):
             call.refuse(refusal)
         else:

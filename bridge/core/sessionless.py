@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from bridge.core.call import Call, CallState, progress_token
 from bridge.core.caller import Caller
+from bridge.core.clients import COOKIE, SESSIONLESS
 from bridge.core.clock import NO_TIMER
 from bridge.core.connection import ignore
 from bridge.core.conversation import Conversation
@@ -51,6 +52,7 @@ class SessionlessRequest:
         parking: Parking,
         profile: stateless.Profile | None,
         param_headers: dict[str, str] | None,
+        session_name: str = "",
     ) -> None:
         self.caller = caller
         self.profile = profile
@@ -58,6 +60,9 @@ class SessionlessRequest:
         self.level = stateless.log_level(message) if profile else ""
         self.call = Call(stream.buffer.upstream, message, caller.credentials, self)
         self.call.translated = profile is not None
+        transport = COOKIE if session_name else SESSIONLESS
+        client = (profile.name, transport, revisions.STATELESS) if profile else ("", transport, "")
+        self.call.introduce(client, caller, session_name)
         self.stream = stream
         self._parking = parking
         self._request_id = message.id

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec import Raw
 
-from bridge.core.caller import Credentials
+from bridge.core.caller import Caller
 from bridge.core.clock import Timer
 from bridge.core.connection import ignore
 from bridge.core.handshake import Greeting
@@ -25,11 +25,12 @@ class Subscription:
 
     listening = True
 
-    def __init__(self, request: Message, credentials: Credentials, stream: Stream) -> None:
+    def __init__(self, request: Message, caller: Caller, stream: Stream) -> None:
         self.uris: set[str] = set()
         self.on_end: Callable[[], None] = ignore
         self._request_id = request.id
-        self._credentials = credentials
+        self.caller = caller
+        self._credentials = caller.credentials
         self._stream = stream
         self._wanted, self._uris_left = _filter(request)
         self._lane: Lane | None = None

@@ -2,11 +2,15 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
+from typing import NamedTuple
 
 from bridge.wire.revisions import CLIENT_METHODS
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
 MARK_SECONDS = 10.0
+MAX_LAST_ERRORS = 20
+# Outcomes that are no failure of the bridge or the server. A tool's own error is a result like any other.
+HARMLESS = ("ok", "tool_error", "cancelled")
 
 
 class Latencies:
@@ -15,19 +19,36 @@ class Latencies:
         self.seconds = 0.0
 
 
+class Mishap(NamedTuple):
+    client: str
+    method: str
+    reason: str
+    error: str
+
+
 class Tally:
     def __init__(self) -> None:
         self.calls: defaultdict[tuple[str, str], Latencies] = defaultdict(Latencies)
         self.drops: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
+        self.failed_early = 0  # the refusals that were not the client's doing, such as a failed handshake
         self.reconnects = 0
         self.marks: deque[tuple[int, int]] = deque(maxlen=60)  # earlier totals, MARK_SECONDS apart
+        self.last_errors: dict[Mishap, tuple[float, int]] = {}  # when each last happened, and how often; oldest first
 
     @property
     def totals(self) -> tuple[int, int]:
         """Calls, and errors among them."""
-        ended = [(outcome, sum(latencies.counts)) for (_, outcome), latencies in self.calls.items()]
-        return sum(count for _, count in ended), sum(count for kind, count in ended if kind not in ("ok", "cancelled"))
+        ended = self.outcomes
+        calls = ended.total() + self.failed_early
+        return calls, calls - sum(ended[outcome] for outcome in HARMLESS)
+
+    @property
+    def outcomes(self) -> Counter[str]:
+        ended = Counter[str]()
+        for (_, outcome), latencies in self.calls.items():
+            ended[outcome] += sum(latencies.counts)
+        return ended
 
     def mark(self) -> None:
         self.marks.append(self.totals)
@@ -37,3 +58,8 @@ class Tally:
         latencies = self.calls[method if method in CLIENT_METHODS else "other", outcome]
         latencies.counts[bisect_left(BUCKETS, seconds)] += 1
         latencies.seconds += seconds
+
+    def mishap(self, mishap: Mishap, now: float) -> None:
+        self.last_errors[mishap] = now, self.last_errors.pop(mishap, (0, 0))[1] + 1
+        if len(self.last_errors) > MAX_LAST_ERRORS:
+            del self.last_errors[next(iter(self.last_errors))]

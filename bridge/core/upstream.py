@@ -6,11 +6,13 @@ from collections.abc import Callable
 from yarl import URL
 
 from bridge.core.broadcast import Broadcasts
+from bridge.core.clients import Client, Clients
 from bridge.core.clock import Clock
 from bridge.core.departures import Departures
+from bridge.core.health import Health
 from bridge.core.outage import Outage
 from bridge.core.process import Core
-from bridge.core.tally import Tally
+from bridge.core.tally import Mishap, Tally
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.settings import Settings
@@ -20,6 +22,8 @@ from bridge.wire import urls
 _FIRST_SPARED_SECONDS, _LONGEST_SPARED_SECONDS = 300.0, 86400.0
 # A server that is found down this soon after it dropped a stream was restarting.
 _RESTART_SECONDS = 5.0
+# Of the list of tools that is kept for the operator.
+MAX_TOOL_BYTES = 1 << 20
 
 
 class CancelTolerance:
@@ -55,19 +59,31 @@ class Upstream:
         self.core = core
         self.clock = core.clock
         self.name = name
-        self.label = name or ("(default)" if "default" in settings.upstreams else "default")
-        self.settings = settings
+        self.label = settings.label_of(name)
+        self.configure(settings)
         given = URL(settings.url or "", encoded=True).with_user(None)
         self.url = urls.resolve(URL(settings.url or "").origin(), str(given))
         self.shown = str(self.url.with_query(None))  # safe to print
         self.tally = Tally()
+        self.health = Health(core.clock, self.label, self.url, self.advice)
+        self.clients = Clients(core.clock)
+        self.tool_pages: list[bytes] | None = None  # of the list that passed last, for the operator
         self.departures = Departures()
         self.connected = 0  # connections that are past their handshake
         self.broadcasts = Broadcasts(core.clock, self.label)
         self.calling: dict[int, Callable[[], bool]] = {}  # by connection that has carried a call: whether it still does
         self._mended: set[str] = set()
-        self.outage = Outage(core, self.label)
+        self.outage = Outage(core)
         self.cancels = CancelTolerance(core.clock)
+
+    def configure(self, settings: Settings) -> None:
+        """Any change but one of its URL or its modes. The core has its new limits already."""
+        self.settings = settings
+        everyones = self.core.connections
+        self.rosters = [everyones]  # its connections are on each
+        if settings.max_connections < everyones.limit:
+            own = everyones.part(settings.max_connections, lambda member: getattr(member, "upstream", None) is self)
+            self.rosters.insert(0, own)
 
     @property
     def restarting(self) -> bool:
@@ -87,8 +103,22 @@ class Upstream:
             self._mended.add(kind)
             log.info("mending messages", upstream=self.label, kind=kind)
 
-    def note_refusal(self, failure: Failure) -> None:
+    def note_refusal(self, failure: Failure, client: Client | None = None, method: str = "") -> None:
         """A request was turned away before it reached a conversation."""
         self.tally.refusals[failure.reason] += 1
         say = log.warning if failure.status >= 500 else log.info
         say("request refused", upstream=self.label, reason=failure.reason, cause=str(failure))
+        if failure.reason != "http_method_not_allowed":  # which is how clients learn what there is
+            self.tally.failed_early += failure.status >= 500 or "status" in failure.data
+            self.note_error(client, method, failure.reason, str(failure))
+
+    def note_error(self, client: Client | None, method: str, reason: str, text: str) -> None:
+        text = text.replace(self.advice, "").strip()
+        self.tally.mishap(Mishap(client.name if client else "", method[:80], reason, text), self.clock.now)
+        if client:
+            client.errors, client.last_error = client.errors + 1, text
+
+    def note_tools(self, page: bytes, *, first: bool) -> None:
+        pages = self.tool_pages = [] if first else self.tool_pages or []
+        if sum(map(len, pages)) + len(page) <= MAX_TOOL_BYTES:
+            pages.append(page)

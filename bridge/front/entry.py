@@ -7,6 +7,7 @@ from aiohttp.typedefs import Handler
 
 from bridge import cors
 from bridge.core.caller import Caller
+from bridge.core.clients import Client
 from bridge.core.mount import Mount
 from bridge.errors import Failure
 from bridge.exchange import Exchange
@@ -16,7 +17,7 @@ from bridge.front.guard import Guard
 from bridge.service.bridge import Bridge
 from bridge.service.gate import Claim, Gate
 from bridge.wire import message as jsonrpc
-from bridge.wire.stateless import version_in
+from bridge.wire.stateless import CLIENT_INFO, version_in
 
 # Checks a request's form, and says what it needs. It changes nothing.
 Front = Callable[[Exchange], Claim]
@@ -28,11 +29,14 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
     gate, driver, core = Gate(bridge), bridge.driver, bridge.core
 
     def refuse(request: web.Request, exchange: Exchange | None, claim: Claim | None, failure: Failure) -> web.Response:
+        messages = exchange.messages if exchange else []
         if failure.reason != "misdirected":  # routine between replicas
-            mount.upstream.note_refusal(failure)
+            with driver:
+                routine = failure.reason == "http_method_not_allowed"
+                client = None if routine else _client(mount, request, exchange)
+                mount.upstream.note_refusal(failure, client, messages[0].method if messages else "")
         if exchange and claim and claim.excuse and failure.status >= 500:
             return claim.excuse(exchange, failure)
-        messages = exchange.messages if exchange else []
         request_id = messages[0].id if len(messages) == 1 and messages[0].method else None
         return writer.failed(failure, request_id, version_in(request.headers))
 
@@ -71,6 +75,17 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
         return response
 
     return handle
+
+
+def _client(mount: Mount, request: web.Request, exchange: Exchange | None) -> Client:
+    """Whose request has failed. One whose body was not read, or names no program, goes by its User-Agent."""
+    clients = mount.upstream.clients
+    if exchange and exchange.session and exchange.session.revision:
+        return clients.seen(exchange.session.client)
+    name = ""
+    for message in exchange.messages[:1] if exchange else ():
+        name = jsonrpc.client_name(message.meta.get(CLIENT_INFO) or message.params.get("clientInfo"))
+    return clients.named(name or request.headers.get("User-Agent", "")[:100].encode(errors="replace").decode())
 
 
 def plain_handler(guard: Guard, serve: PlainServe, *, admin: bool = False) -> Handler:

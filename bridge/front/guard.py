@@ -61,20 +61,22 @@ class Guard:
     def identify(self, request: web.Request) -> Caller:
         settings, headers = self._settings, request.headers
         binding: tuple[str, ...] = ()
+        token = ""
         if settings.token:
-            binding = (_bearer(request, settings.token) or _refuse(request, "one of the bridge's tokens (--token)"),)
+            token = _bearer(request, settings.token) or _refuse(request, "one of the bridge's tokens (--token)")
+            binding = (token,)
         if settings.caller_header:
             named = tuple(",".join(content for _, content in _pick(headers, [name])) for name in settings.caller_header)
             binding += named if any(named) else ()
         ours = cookie.read(";".join(headers.getall("Cookie"))) if "Cookie" in headers and settings.knows_clients else ""
-        return Caller(self._credentials(request), binding, request.remote or "", self._is_local(request), ours)
+        return Caller(self._credentials(request), binding, request.remote or "", self._is_local(request), ours, token)
 
     def identify_operator(self, request: web.Request) -> Caller:
         token = self._settings.admin_token
         if token and _bearer(request, [token]):
             return Caller(binding=(token,))
         if not self._is_local(request):
-            _refuse(request, "the admin token (--admin-token), since it is not local")
+            _refuse(request, "the admin token (--admin-token), since it is not local", adminTokenSet=bool(token))
         return Caller(self._credentials(request), local=True)
 
     def _allows(self, origin: str) -> bool:
@@ -118,8 +120,8 @@ def _bearer(request: web.Request, tokens: Iterable[str]) -> str | None:
     return matches[0] if matches and scheme.lower() == "bearer" else None
 
 
-def _refuse(request: web.Request, needed: str) -> NoReturn:
-    failure = Failure("unauthorized", f"this request needs `Authorization: Bearer` with {needed}.")
+def _refuse(request: web.Request, needed: str, **data: object) -> NoReturn:
+    failure = Failure("unauthorized", f"this request needs `Authorization: Bearer` with {needed}.", **data)
     failure.challenge = oauth.CHALLENGE + (f", {oauth.INVALID_TOKEN}" if oauth.has_token(request) else "")
     raise failure
 

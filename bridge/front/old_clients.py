@@ -5,7 +5,8 @@ from functools import partial
 
 from aiohttp import web
 
-from bridge.core.session import OLD_TRANSPORT, Session
+from bridge.core.clients import OLD_TRANSPORT
+from bridge.core.session import Session
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 from bridge.front import writer
@@ -57,7 +58,13 @@ async def _serve_messages(exchange: Exchange) -> web.StreamResponse:
         except Failure as failure:
             if failure.status in (401, 403):
                 raise
-            exchange.mount.upstream.note_refusal(failure)
+            upstream, session = exchange.mount.upstream, exchange.session
+            client = (
+                upstream.clients.seen(session.client)
+                if session.revision
+                else upstream.clients.named(session.client_name)
+            )
+            upstream.note_refusal(failure, client, message.method)
             _fail(exchange, exchange.session, [message] if message.is_request else [], failure)
     return _accepted()
 

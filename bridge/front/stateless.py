@@ -8,11 +8,11 @@ from aiohttp import web
 from msgspec import structs
 
 from bridge.core.call import Goal
+from bridge.core.clients import COOKIE
 from bridge.core.conversation import Conversation
 from bridge.core.cookie_session import session_id_of
 from bridge.core.handshake import OWN_PARAMS, Greeting
 from bridge.core.pool import Loan, Use
-from bridge.core.session import COOKIE
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 from bridge.front import cookies, writer

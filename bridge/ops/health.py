@@ -23,10 +23,24 @@ async def health(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
 
 
 async def ready(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
+    """This goes by a TCP connection, and not by traffic: an unready replica gets none that could show a recovery."""
+    clients = [bridge.executor.clients[mount.upstream] for mount in bridge.mounts.values()]
+    problem = _own_problem(bridge)
+    if not (problem or any(await asyncio.gather(*map(reachable, clients)))):
+        problem = "no upstream is reachable"
+    return _readiness(problem)
+
+
+async def ready_itself(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
+    """For replicas behind a balancer, whose clients should get the bridge's error while the upstream is down."""
+    return _readiness(_own_problem(bridge))
+
+
+def _own_problem(bridge: Bridge) -> str:
     if bridge.core.draining:
-        status = "draining"
-    elif any(await asyncio.gather(*map(reachable, bridge.executor.clients.values()))):
-        status = "ready"
-    else:
-        status = "no upstream is reachable"
-    return web.json_response({"status": status}, status=200 if status == "ready" else 503)
+        return "draining"
+    return "the store refuses the password" if bridge.store.refuses_password else ""
+
+
+def _readiness(problem: str) -> web.Response:
+    return web.json_response({"status": problem or "ready"}, status=503 if problem else 200)

@@ -1,11 +1,10 @@
 """What is connected, and what an upstream offers."""
 
-import asyncio
 import heapq
 import time
 from collections import Counter
 from datetime import UTC, datetime
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from aiohttp import web
 
@@ -14,10 +13,11 @@ from bridge.core.mount import Mount
 from bridge.core.pool import Loan
 from bridge.core.registry import MAX_OLD_CLIENTS
 from bridge.core.session import Session
+from bridge.core.upstream import Upstream
 from bridge.errors import Failure, shutting_down
 from bridge.service.bridge import Bridge, borrowed
-from bridge.upstream.discovery import reachable
 from bridge.upstream.paging import list_all
+from bridge.wire.tools import described
 
 DEFAULT_LIMIT = 1000
 
@@ -26,15 +26,15 @@ async def sessions(bridge: Bridge, request: web.Request, _: Caller) -> web.Respo
     limit = request.query.get("limit", str(DEFAULT_LIMIT))
     if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
         raise Failure("invalid_params", "limit must be a whole number")
-    mounts = list(bridge.mounts.values())
-    upstreams = await asyncio.gather(*(_upstream(bridge, mount) for mount in mounts))
+    mounts = bridge.all_mounts
     recent = [session for mount in mounts for session in mount.registry.latest(int(limit))]
     latest = heapq.nlargest(int(limit), recent, key=lambda session: session.last_used)
     listing = {
         "activeSessions": [*map(_session, latest)],
         "total": sum(len(mount.registry.sessions) for mount in mounts),
         "oldClients": [client for mount in mounts for client in _old_clients(mount)],
-        "upstreams": upstreams,
+        "clients": _clients(mounts),
+        "upstreams": [_upstream(bridge, mount) for mount in mounts],
         "history": _history(mounts),
         "now": _time(time.time()),
     }
@@ -49,7 +49,7 @@ def _session(session: Session) -> dict[str, object]:
         "revision": session.revision,
         "transport": session.transport,
         "createdAt": _time(session.created),
-        "lastUsed": _time(session.last_used + session.upstream.clock.unix_offset),
+        "lastUsed": _moment(session.upstream, session.last_used),
         "callsInFlight": session.calls_in_flight,
     }
 
@@ -65,27 +65,63 @@ def _old_clients(mount: Mount) -> list[dict[str, object]]:
 
 
 def _history(mounts: list[Mount]) -> list[dict[str, int]]:
-    each = [[*mount.upstream.tally.marks, mount.upstream.tally.totals] for mount in mounts]
-    totals = [[sum(numbers) for numbers in zip(*moment, strict=True)] for moment in zip(*each, strict=True)]
+    # Newest first, since an upstream that a reload has added has fewer marks.
+    each = [[mount.upstream.tally.totals, *reversed(mount.upstream.tally.marks)] for mount in mounts]
+    moments = zip_longest(*each, fillvalue=(0, 0))
+    totals = [[sum(numbers) for numbers in zip(*moment, strict=True)] for moment in moments][::-1]
     return [{"calls": now[0] - then[0], "errors": now[1] - then[1]} for then, now in pairwise(totals)]
 
 
-async def _upstream(bridge: Bridge, mount: Mount) -> dict[str, object]:
+def _upstream(bridge: Bridge, mount: Mount) -> dict[str, object]:
     upstream, public = mount.upstream, mount.settings.public_base
-    client = bridge.executor.clients[upstream]
-    calls, errors = upstream.tally.totals
+    health, tally, pages = upstream.health, upstream.tally, upstream.tool_pages
+    calls, errors = tally.totals
     return {
         "name": upstream.label,
         "upstream": upstream.shown,
         "path": mount.prefix + "/mcp",
         "url": public and public + mount.prefix + "/mcp",
         "needsToken": bool(mount.settings.token),
-        "state": "draining" if bridge.core.draining else "reachable" if await reachable(client) else "unreachable",
+        "state": "draining" if bridge.core.draining or mount.retired else health.state,
+        "since": None if health.since is None else _moment(upstream, health.since),
+        "cause": health.cause or None,
+        "error": health.error or None,
+        "fix": health.fix or None,
         "connections": upstream.connected,
         "pooledChannels": len(mount.pool.lanes),
         "calls": calls,
         "errors": errors,
+        "toolErrors": tally.outcomes["tool_error"],
+        "callsInFlight": mount.calls_in_flight,
+        "tools": None if pages is None else [tool for page in pages for tool in described(page)],
+        "toolsPath": mount.prefix + "/tools",
+        "lastErrors": [
+            {**mishap._asdict(), "time": _moment(upstream, at), "count": count}
+            for mishap, (at, count) in reversed(tally.last_errors.items())
+        ],
     }
+
+
+def _clients(mounts: list[Mount]) -> list[dict[str, object]]:
+    known = [(mount.upstream, client) for mount in mounts for client in mount.upstream.clients.known.values()]
+    return [
+        {
+            "client": client.name,
+            "upstream": upstream.label,
+            "transport": client.transport,
+            "revision": client.revision,
+            "calls": client.calls,
+            "errors": client.errors,
+            "lastSeen": _moment(upstream, client.last_seen),
+            "connected": client.connected,
+            "lastError": client.last_error,
+        }
+        for upstream, client in sorted(known, key=lambda pair: -pair[1].last_seen)
+    ]
+
+
+def _moment(upstream: Upstream, clock_time: float) -> str:
+    return _time(clock_time + upstream.clock.unix_offset)
 
 
 def _time(seconds: float) -> str:
@@ -93,7 +129,7 @@ def _time(seconds: float) -> str:
 
 
 async def tools(bridge: Bridge, mount: Mount, _: web.Request, caller: Caller) -> web.Response:
-    if bridge.core.draining:
+    if bridge.core.draining or mount.retired:
         raise shutting_down()
     async with borrowed(bridge.driver, mount, Loan(caller)) as lane:
         listed = await list_all(bridge.driver, lane.conversation, caller.credentials, "tools")

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from bridge import logs
 from bridge.core.caller import Caller
-from bridge.core.session import TRANSPORTS
+from bridge.core.clients import TRANSPORTS
 from bridge.core.tally import BUCKETS
 from bridge.service.bridge import Bridge
 
@@ -33,6 +33,9 @@ class _Collector:
         connections = Gauge("mcpbridge_connections", "Streams open to the upstream.", labels=["upstream"])
         reconnects = Count("mcpbridge_reconnects", "Connections that replaced another.", labels=["upstream"])
         drops = Count("mcpbridge_drops", "Messages dropped at a limit.", labels=["upstream", "kind"])
+        up = Gauge(
+            "mcpbridge_upstream_up", "Whether the upstream works. Absent until that is known.", labels=["upstream"]
+        )
         for mount in self._bridge.mounts.values():
             name, tally = mount.upstream.label, mount.upstream.tally
             for key, latencies in tally.calls.items():
@@ -43,9 +46,11 @@ class _Collector:
             for family, counts in ((refusals, tally.refusals), (drops, tally.drops), (sessions, transports)):
                 for label, count in counts.items():
                     family.add_metric([name, label], count)
+            if (state := mount.upstream.health.state) in ("reachable", "unreachable"):
+                up.add_metric([name], state == "reachable")
             connections.add_metric([name], mount.upstream.connected)
             reconnects.add_metric([name], tally.reconnects)
-        yield from (calls, latency, refusals, sessions, connections, reconnects, drops)
+        yield from (up, calls, latency, refusals, sessions, connections, reconnects, drops)
         yield Gauge("mcpbridge_buffered_bytes", "Bytes held, of --max-buffered.", self._bridge.core.budget.used)
         yield Count("mcpbridge_log_lines_dropped", "Lines that standard error did not take.", logs.stderr.dropped)
 

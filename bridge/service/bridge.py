@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
+from dataclasses import fields, replace
 
 from bridge.cluster.store import Store
 from bridge.core.lane import Lane
@@ -15,12 +16,18 @@ from bridge.core.tally import MARK_SECONDS
 from bridge.core.upstream import Upstream
 from bridge.driver import Driver
 from bridge.errors import UsageError
-from bridge.settings import Settings
+from bridge.service import tracing
+from bridge.service.access_log import AccessLog
+from bridge.settings import Settings, changed
+from bridge.upstream import network
+from bridge.upstream.client import UpstreamClient
 from bridge.upstream.executor import Executor
 
 _POLL_SECONDS = 0.05
 # A replica that drains stays up this long at least, so that the others hear of it.
 _LINGER_SECONDS = 1.5
+# When one of these changes, an upstream's sessions and connections cannot be kept.
+_IDENTITY = ("url", *(setting.name for setting in fields(Settings) if setting.metadata.get("group") == "Modes"))
 
 
 class Bridge:
@@ -32,12 +39,74 @@ class Bridge:
         self.store = _store(settings)
         self.core = Core(settings, self.store.id)
         self.driver = Driver(self.core)
-        self.mounts = {name: Mount(Upstream(self.core, name, own)) for name, own in by_name.items()}
-        self.executor = Executor(self.driver, [mount.upstream for mount in self.mounts.values()])
+        self.executor = Executor(self.driver)
         self.driver.handlers[Write] = self.store.write
+        self.mounts: dict[str, Mount] = {}
+        self.retired: list[Mount] = []  # by a reload. Each stays until its calls have ended
+        for name, own in by_name.items():
+            self._mount(UpstreamClient(Upstream(self.core, name, own), network.trust(own)))
+        self._tracing = tracing.start()
+        self._choose_observers()
+
+    def _mount(self, client: UpstreamClient) -> None:
+        upstream = client.upstream
+        self.mounts[upstream.name], self.executor.clients[upstream] = Mount(upstream), client
+
+    def _choose_observers(self) -> None:
+        self._access_log = AccessLog(self.core.clock, self.settings.log_format) if self.settings.access_log else None
+        self.core.observers = [observer for observer in (self._tracing, self._access_log) if observer]
+
+    def reload(self, settings: Settings) -> list[Mount]:
+        """Returns the mounts that it has retired, which the caller must `finish`. A UsageError changes nothing."""
+        by_name = settings.by_upstream()
+        trusts = {name: network.trust(own) for name, own in by_name.items()}
+        kept = {
+            name: mount
+            for name, mount in self.mounts.items()
+            if name in by_name and not changed(mount.settings, by_name[name], _IDENTITY)
+        }
+        added = [name for name in by_name if name not in kept]
+        clients = [UpstreamClient(Upstream(self.core, name, by_name[name]), trusts[name]) for name in added]
+        retired = [mount for name, mount in self.mounts.items() if name not in kept]
+        self.settings, self.mounts = settings, dict(kept)
+        self.retired += retired
+        self._choose_observers()
+        with self.driver:
+            self.core.configure(settings)
+            for mount in self.retired:
+                mount.retired = True
+                successor = by_name.get(mount.upstream.name)  # whose tokens hold from now on
+                mount.configure(replace(mount.settings, token=successor.token) if successor else mount.settings)
+            for name, mount in kept.items():
+                mount.configure(by_name[name])
+                self.executor.clients[mount.upstream].configure(trusts[name])
+            for client in clients:
+                client.upstream.configure(client.upstream.settings)  # against the new limits of the process
+                client.start()
+                self._mount(client)
+        self.mounts = {name: self.mounts[name] for name in by_name}
+        return retired
+
+    async def finish(self, mount: Mount) -> None:
+        """Drain a retired mount."""
+
+        def busy() -> bool:
+            with self.driver:
+                mount.registry.end_idle("its upstream was removed or replaced")
+            return mount.busy
+
+        await _wait_while(busy, self.settings.drain_timeout)
+        with self.driver:
+            mount.close()
+        self.retired.remove(mount)
+        await self.executor.remove(mount.upstream)
+
+    @property
+    def all_mounts(self) -> list[Mount]:
+        return [*self.mounts.values(), *self.retired]
 
     def sessions(self) -> Iterator[Session]:
-        return (session for mount in self.mounts.values() for session in mount.registry.sessions.values())
+        return (session for mount in self.all_mounts for session in mount.registry.sessions.values())
 
     async def start(self) -> None:
         self.executor.start()
@@ -49,6 +118,10 @@ class Bridge:
         await self.store.close()
         await self.executor.close()
         self.driver.stop()
+        if self._access_log:
+            self._access_log.flush()
+        if self._tracing:
+            await asyncio.to_thread(self._tracing.close)
 
     async def drain(self) -> None:
         """Take no new work, let calls finish, and fail the rest by name. aiohttp would wait minutes for streams."""
@@ -61,14 +134,14 @@ class Bridge:
                 for mount in self.mounts.values() if self.store.shared else ():
                     mount.registry.release_idle()
             lingering = loop.time() < began + _LINGER_SECONDS and self.store.any_peer() is not None
-            return lingering or any(mount.busy for mount in self.mounts.values())
+            return lingering or any(mount.busy for mount in self.all_mounts)
 
         try:
             await self.store.begin_drain()
             await _wait_while(busy, began + self.settings.drain_timeout - loop.time())
         finally:
             with self.driver:
-                for mount in self.mounts.values():
+                for mount in self.all_mounts:
                     mount.close()
 
     async def finish_relays(self, sockets_in_use: Callable[[], bool] = lambda: False) -> None:
@@ -87,10 +160,11 @@ class Bridge:
 
     def _let_go(self, session: Session) -> None:
         with self.driver:
-            self.mounts[session.upstream.name].registry.drop(session, "another replica has adopted it")
+            for mount in self.all_mounts:
+                mount.registry.drop(session, "another replica has adopted it")
 
     def _mark_time(self) -> None:
-        for mount in self.mounts.values():
+        for mount in self.all_mounts:
             mount.upstream.tally.mark()
         self.core.clock.after(MARK_SECONDS, self._mark_time)
 

@@ -7,12 +7,15 @@ import msgspec
 from aiohttp import web
 
 from bridge.cluster import relay
-from bridge.cluster.owners import Owners, check_owner
+from bridge.cluster.owners import Owners, check_owner, unknown_session
+from bridge.core.clients import OLD_TRANSPORT, STREAMABLE
 from bridge.core.record import binding_of
-from bridge.core.session import OLD_TRANSPORT, STREAMABLE, Session
+from bridge.core.session import Session
 from bridge.errors import Failure, shutting_down
 from bridge.exchange import Exchange
 from bridge.service.bridge import Bridge
+
+_RETIRED = "the upstream has been removed or replaced"
 
 Serve = Callable[[Exchange], Awaitable[web.StreamResponse]]
 
@@ -35,6 +38,7 @@ class Gate:
     def __init__(self, bridge: Bridge) -> None:
         self._core = bridge.core
         self._store = bridge.store
+        self._retired = bridge.retired
 
     def identify(self, exchange: Exchange) -> None:
         """A request from another replica counts as coming from that replica's client."""
@@ -43,7 +47,7 @@ class Gate:
 
     def admits_at_once(self, exchange: Exchange, claim: Claim) -> bool:
         """The usual cases, which need no waiting: new work, or a session that is here and knows the credentials."""
-        if self._core.draining or claim.parked:
+        if self._core.draining or claim.parked or exchange.mount.retired:
             return False
         if not claim.session_id:
             return True
@@ -60,6 +64,11 @@ class Gate:
 
     async def admit(self, exchange: Exchange, claim: Claim) -> web.StreamResponse | None:
         """None if the request is to be served here; else the response of the replica that served it."""
+        for mount in self._retired:
+            if mount.prefix == exchange.mount.prefix and mount.holds(claim.session_id, claim.parked):
+                exchange.mount = mount
+        if exchange.mount.retired and not exchange.mount.holds(claim.session_id, claim.parked):
+            raise unknown_session() if claim.session_id and not claim.opens else shutting_down(_RETIRED)
         owners = Owners(self._store, exchange)
         if claim.parked:
             response = await owners.at_maker(claim.parked)
@@ -76,6 +85,8 @@ class Gate:
         await self._enter(exchange, claim, found)
         # An answer gets in, with whatever shares its batch, because a call may need it to end.
         only_requests = exchange.requests and len(exchange.requests) == len(exchange.messages)
+        if only_requests and exchange.mount.retired:
+            raise shutting_down(_RETIRED)
         if self._core.draining and only_requests and not (self._store.shared and found.movable):
             raise shutting_down()
         return None

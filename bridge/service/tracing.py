@@ -39,7 +39,7 @@ def start() -> "Tracing | None":
     try:
         return Tracing(exporters)
     except ImportError:
-        log.warning("tracing is off", cause="OpenTelemetry is not installed", fix=f"pip install '{_NAME}[otel]'")
+        log.warning("tracing is off", cause="OpenTelemetry is not installed", fix="pip install '.[otel]'")
     except (ValueError, OSError) as error:
         log.warning("tracing is off", cause=str(error), fix="correct the OTEL_* variables")
     return None

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from email.utils import parsedate_to_datetime
+from typing import Any
 from urllib.parse import unquote
 
 import aiohttp
@@ -32,6 +33,9 @@ _ROUTE_WORDS = re.compile(
     r"(?i)(?:(?:api|call|client|endpoint|event|json|mcp|message|post|request|rpc|send|server|session|sse|stream|tool)"
     r"s?[-_.]?)+"
 )
+# How servers refuse a client that has no certificate, or one that they do not trust.
+_CERTIFICATE_ALERT = re.compile(r"_ALERT_(CERTIFICATE_[A-Z]+|BAD_CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE)")
+_NGINX_CERTIFICATE = re.compile(rb"No required SSL certificate was sent|The SSL certificate error")
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -40,9 +44,19 @@ class UpstreamClient:
 
     http: aiohttp.ClientSession
 
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, trust: network.Trust) -> None:
         self.upstream = upstream
-        settings = upstream.settings
+        self.configure(trust)
+        self.proxy = network.proxy_for(upstream.url)
+        self._wary_until = -math.inf
+        # The WWW-Authenticate that the server sends to a newcomer, "" if it has none, or None if that is unknown.
+        self.challenge: str | None = None
+        self.needs_prefix = False  # the server does not know under which path it is mounted
+
+    def configure(self, trust: network.Trust) -> None:
+        """Follow the upstream's settings. Streams that are open stay as they are."""
+        settings = self.upstream.settings
+        self.trust = trust  # every request names it, since a connector's own cannot be changed
         self.headers = CIMultiDict[str]()  # the operator's
         for line in settings.upstream_header:
             header, _, content = line.partition(":")
@@ -53,16 +67,14 @@ class UpstreamClient:
             self.headers.setdefault("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
         self.header_pairs = tuple(self.headers.items())
         self._login = given.raw_user or "", given.raw_password or ""
-        self.proxy = network.proxy_for(upstream.url)
-        self._trust = network.trust(settings)
-        self._wary_until = -math.inf
-        # The WWW-Authenticate that the server sends to a newcomer, "" if it has none, or None if that is unknown.
-        self.challenge: str | None = None
-        self.needs_prefix = False  # the server does not know under which path it is mounted
 
     def start(self) -> None:
-        self.http = network.http_client(self._trust, self.proxy)
-        self._wary_http = network.http_client(self._trust, self.proxy, idle_seconds=_WARY_IDLE_SECONDS)
+        self.http = network.http_client(True, self.proxy)
+        self._wary_http = network.http_client(True, self.proxy, idle_seconds=_WARY_IDLE_SECONDS)
+
+    def request(self, method: str, url: URL, **options: Any) -> "aiohttp.client._RequestContextManager":
+        """It follows no redirect: aiohttp would turn a POST into a GET, or take credentials elsewhere."""
+        return self.http.request(method, url, allow_redirects=False, ssl=self.trust, **options)
 
     async def close(self) -> None:
         await self.http.close()
@@ -88,6 +100,8 @@ class UpstreamClient:
             why = getattr(error.certificate_error, "verify_message", "no reason given")
             what = f"has a certificate that is not trusted ({why}). Give its CA with --upstream-ca."
             return self.upstream.failure("upstream_untrusted", what)
+        if alert := _CERTIFICATE_ALERT.search(f"{error.__cause__} {getattr(error, 'strerror', '')}"):
+            return self._wants_certificate(alert[1].lower().replace("_", " "))
         if isinstance(error, aiohttp.ClientSSLError):
             cause = "the TLS handshake failed. Does it speak https?"
         elif isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
@@ -99,6 +113,23 @@ class UpstreamClient:
         else:
             return self.upstream.failure("upstream_lost", f"broke off an HTTP exchange ({type(error).__name__}).")
         failure = self.upstream.failure("upstream_unreachable", f"is unreachable: {cause}")
+        failure.unsent = True
+        return failure
+
+    def stream_not_opened(self, error: Exception) -> Failure:
+        """Python's servers refuse a missing certificate by hanging up. Of a server that has worked, that says less."""
+        hung_up = isinstance(error, aiohttp.ServerDisconnectedError) or (
+            isinstance(error, aiohttp.ClientOSError)
+            and isinstance(getattr(error, "os_error", error.__cause__), ConnectionResetError | BrokenPipeError)
+        )
+        if hung_up and self.upstream.url.scheme == "https" and not self.upstream.outage.was_up:
+            return self._wants_certificate("it hangs up at the TLS handshake")
+        return self.translate(error)
+
+    def _wants_certificate(self, sign: str) -> Failure:
+        given = self.upstream.settings.upstream_cert
+        what = "seems to refuse the certificate of --upstream-cert" if given else "seems to want a client certificate"
+        failure = self.upstream.failure("upstream_wants_certificate", f"{what} ({sign}).")
         failure.unsent = True
         return failure
 
@@ -119,6 +150,8 @@ class UpstreamClient:
         secrets = self.secrets(response.url, credentials, response.request_info.headers.get("Cookie", ""))
         if excerpt := scrub.excerpt(body, secrets):
             what += f" ({excerpt})"
+        if status == 400 and (said := _NGINX_CERTIFICATE.search(body)):
+            return self._wants_certificate(said[0].decode())
         if status in (401, 403):
             return self._denial(response, what, credentials, secrets)
         if response.method == "POST" and status == 400 and body.startswith(_GO_UNKNOWN_METHOD):

@@ -88,7 +88,7 @@ async def learn_challenge(client: UpstreamClient) -> None:
     headers = {**client.headers, "Accept": "text/event-stream"}
     timeout = aiohttp.ClientTimeout(total=settings.connect_timeout)
     try:
-        response = await client.http.get(upstream.url, headers=headers, allow_redirects=False, timeout=timeout)
+        response = await client.request("GET", upstream.url, headers=headers, timeout=timeout)
     except TRANSPORT_ERRORS as error:
         raise client.translate(error) from None
     response.close()
@@ -109,7 +109,7 @@ async def _first(client: UpstreamClient, required_key: str, *places: str) -> Doc
     for place in places:
         try:
             url = urls.resolve(client.upstream.url, place)
-            async with client.http.get(url, headers=headers, allow_redirects=False, timeout=timeout) as response:
+            async with client.request("GET", url, headers=headers, timeout=timeout) as response:
                 usable = response.status == 200 and response.content_type != "text/event-stream"
                 document = rawjson.value(await read_up_to(response, _MAX_DOCUMENT)) if usable else None
         except TRANSPORT_ERRORS as error:
@@ -128,7 +128,7 @@ async def speaks_streamable_http(client: UpstreamClient, url: URL) -> bool:
     try:
         async with asyncio.timeout(client.upstream.settings.connect_timeout):
             for _ in range(2):
-                async with client.http.post(url, data=body, headers=headers, allow_redirects=False) as response:
+                async with client.request("POST", url, data=body, headers=headers) as response:
                     start = await response.content.readany()
                 if target := response.status in (307, 308) and urls.redirected(
                     url, response.headers.get("Location", "")
@@ -138,7 +138,7 @@ async def speaks_streamable_http(client: UpstreamClient, url: URL) -> bool:
                     break
             if session_id := response.headers.get("Mcp-Session-Id"):
                 headers["Mcp-Session-Id"] = session_id
-                (await client.http.delete(url, headers=headers, allow_redirects=False)).release()
+                (await client.request("DELETE", url, headers=headers)).release()
     except TRANSPORT_ERRORS:
         return False
     streams = response.status == 200 and response.content_type == "text/event-stream" and b"endpoint" not in start

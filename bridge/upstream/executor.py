@@ -1,6 +1,7 @@
 """Carries out the core's orders for connections."""
 
 import asyncio
+from contextlib import suppress
 
 from bridge.core.connection import Abort, Close, Connection, Open, Post
 from bridge.core.upstream import Upstream
@@ -14,8 +15,8 @@ from bridge.upstream.transport import Transport
 class Executor:
     """One for the process. It owns a task for each open stream, and one for each POST, which may block for long."""
 
-    def __init__(self, driver: Driver, upstreams: list[Upstream]) -> None:
-        self.clients = {upstream: UpstreamClient(upstream) for upstream in upstreams}
+    def __init__(self, driver: Driver) -> None:
+        self.clients: dict[Upstream, UpstreamClient] = {}
         self.transports: dict[Connection, Transport] = {}
         self._driver = driver
         self._tasks = Tasks()
@@ -27,6 +28,18 @@ class Executor:
         for client in self.clients.values():
             client.start()
 
+    async def remove(self, upstream: Upstream) -> None:
+        """Once its conversations have ended. Its last cancels and answers get --connect-timeout to arrive."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(upstream.settings.connect_timeout):
+                while reading := [task for each, task in self._reading.items() if each.upstream is upstream]:
+                    await asyncio.wait(reading)
+        with self._driver:
+            for connection in [each for each in self.transports if each.upstream is upstream]:
+                connection.close(Failure("shutting_down", "the upstream was removed"))
+        await self.clients[upstream].close()
+        del self.clients[upstream]
+
     async def close(self) -> None:
         with self._driver:
             for connection in list(self.transports):
@@ -36,7 +49,7 @@ class Executor:
             task.cancel()
         await asyncio.gather(*posting, return_exceptions=True)
         await self._tasks.close()
-        for client in self.clients.values():
+        for client in list(self.clients.values()):
             await client.close()
 
     def _open(self, order: Open) -> None:
@@ -62,7 +75,7 @@ class Executor:
         try:
             await transport.post(post.body, post.credentials)
         except Exception as error:
-            failure = error if isinstance(error, Failure) else self.clients[post.connection.upstream].internal(error)
+            failure = error if isinstance(error, Failure) else transport.client.internal(error)
         self._posting.pop(post, None)
         with self._driver:
             post.finish(failure)

@@ -13,12 +13,14 @@ from bridge.errors import UsageError
 from bridge.settings import Settings, is_loopback
 from bridge.wire.large import Encoded, Large
 
+Trust = ssl.SSLContext | bool  # whether to verify certificates, or how
+
 MAX_HEADER = 65536  # aiohttp's 8,190 bytes are too few for some tokens
 # macOS has TCP_KEEPALIVE in place of TCP_KEEPIDLE.
 _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
-def http_client(trust: ssl.SSLContext | bool, proxy: URL | None, idle_seconds: float = 2) -> aiohttp.ClientSession:
+def http_client(trust: Trust, proxy: URL | None, idle_seconds: float = 2) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # Compression holds back events. No credential may stand here: a proxy's CONNECT gets these too.
         headers={"Accept-Encoding": "identity"},
@@ -52,17 +54,31 @@ class _Sliced(aiohttp.AsyncIterablePayload):
         self._size = len(body)  # not every server takes a chunked request
 
 
-def trust(settings: Settings) -> ssl.SSLContext | bool:
-    if settings.upstream_insecure or not settings.upstream_ca:
+def trust(settings: Settings) -> Trust:
+    """Reads the files that the settings name. Raises UsageError."""
+    if not settings.upstream_cert and (settings.upstream_insecure or not settings.upstream_ca):
         return not settings.upstream_insecure
     context = ssl.create_default_context()
     # On by default since Python 3.13. It refuses a CA without `keyUsage`, as `openssl req -x509` makes them.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    try:
-        context.load_verify_locations(settings.upstream_ca)
-    except OSError as error:
-        raise UsageError(f"--upstream-ca: cannot load PEM certificates from {settings.upstream_ca}: {error}") from None
+    if settings.upstream_insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif settings.upstream_ca:
+        try:
+            context.load_verify_locations(settings.upstream_ca)
+        except OSError as error:
+            text = f"--upstream-ca: cannot load PEM certificates from {settings.upstream_ca}: {error}"
+            raise UsageError(text) from None
+    if settings.upstream_cert:
+        load_certificate(context, settings.upstream_cert, settings.upstream_key, "--upstream-cert and --upstream-key")
     return context
+
+
+def load_certificate(context: ssl.SSLContext, chain: str, key: str | None, flags: str) -> None:
+    try:
+        context.load_cert_chain(chain, key, password="")  # never prompt
+    except OSError as error:
+        raise UsageError(f"cannot load {flags} as a PEM certificate and plain key: {error}") from None
 
 
 def address_of(stream: aiohttp.ClientResponse) -> str:

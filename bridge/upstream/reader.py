@@ -46,6 +46,7 @@ class Reader:
         budget = self._upstream.core.budget
         try:
             while chunk := await (stream.read(_PIECE) if budget.used > budget.limit // 4 else stream.readany()):
+                self._parser.limit = self._upstream.settings.max_message  # which a reload may have changed
                 events = self._parser.feed(chunk)
                 if chunk.endswith((b"}\n", b"}\r\n")) and salvage.is_whole_message(self._parser.unterminated):
                     events += self._parser.feed(b"\n")  # some servers send no empty line

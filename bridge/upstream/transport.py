@@ -32,7 +32,7 @@ class Transport:
     def __init__(self, client: UpstreamClient, driver: Driver, connection: Connection) -> None:
         self.endpoint_form = ""  # these two are for `check`
         self.repairs: frozenset[str] = _NO_REPAIRS
-        self._client = client
+        self.client = client
         self._upstream = client.upstream
         self._driver = driver
         self._connection = connection
@@ -51,21 +51,21 @@ class Transport:
         try:
             stream = await self._get(connection.credentials)
             try:
-                self._address = "" if self._client.proxy else network.address_of(stream)
+                self._address = "" if self.client.proxy else network.address_of(stream)
                 with self._driver:
                     connection.stream_began(self._excerpt)
                 failure = self._upstream.failure("upstream_lost", await self._reader.read(stream.content))
             finally:
                 stream.close()
         except Exception as error:
-            failure = error if isinstance(error, Failure) else self._client.internal(error)
+            failure = error if isinstance(error, Failure) else self.client.internal(error)
         with self._driver:
             connection.close(failure)
 
     async def post(self, body: Encoded, credentials: Credentials) -> None:
         """Returns when the upstream has accepted the message, which proves nothing more."""
         assert self._url is not None
-        client = self._client
+        client = self.client
         if payloads.enabled:
             payloads.log("to upstream", bytes(body))
         for _ in range(_MAX_REDIRECTS):
@@ -80,7 +80,8 @@ class Transport:
                     data=network.json_body(body),
                     headers=headers or None,
                     server_hostname=url.raw_host if pinned else None,
-                    allow_redirects=False,  # aiohttp would turn it into a GET, or take credentials elsewhere
+                    allow_redirects=False,
+                    ssl=client.trust,
                 )
                 accepted, content = response.status < 300, response.content
                 if accepted and content.is_eof() and content.total_bytes < _SHORTEST_REPLY:
@@ -118,15 +119,15 @@ class Transport:
 
     def _excerpt(self, text: bytes) -> str:
         cookies = ";".join(f"{morsel.key}={morsel.value}" for morsel in self._cookies or ())
-        return scrub.excerpt(text, self._client.secrets(self._url or self._base, self._connection.credentials, cookies))
+        return scrub.excerpt(text, self.client.secrets(self._url or self._base, self._connection.credentials, cookies))
 
     async def _get(self, credentials: Credentials) -> aiohttp.ClientResponse:
-        client, upstream = self._client, self._upstream
+        client, upstream = self.client, self._upstream
         url = urls.with_query(upstream.url, credentials.query)
         try:
             for hops_left in reversed(range(_MAX_REDIRECTS)):
                 headers = _GET_HEADERS + self._headers(url, credentials)
-                response = await client.http.get(url, headers=headers, allow_redirects=False)
+                response = await client.request("GET", url, headers=headers)
                 if "Set-Cookie" in response.headers:
                     self._keep_cookies(response, url)
                 if response.status == 200 and response.content_type == "text/event-stream":
@@ -140,7 +141,7 @@ class Transport:
                         raise client.refusal(response, await read_up_to(response, _MAX_ERROR_BODY), credentials)
                     url = urls.with_query(self._redirect(response, url), url.raw_query_string)
         except TRANSPORT_ERRORS as error:
-            raise client.translate(error) from None
+            raise client.stream_not_opened(error) from None
         raise AssertionError("the last hop raises")
 
     def _redirect(self, response: aiohttp.ClientResponse, url: URL) -> URL:
@@ -156,7 +157,7 @@ class Transport:
         return target
 
     def _headers(self, url: URL, credentials: Credentials) -> Headers:
-        headers = self._client.header_pairs + credentials.headers + credentials.trace
+        headers = self.client.header_pairs + credentials.headers + credentials.trace
         if not (self._cookies and (cookies := self._cookies.filter_cookies(url))):
             return headers
         given = CIMultiDict(headers)

@@ -50,6 +50,11 @@ class Message:
     def size(self) -> int:
         return sum(map(len, self.fields.values()))
 
+    @property
+    def error_code(self) -> int | None:
+        code = rawjson.value(rawjson.members_or_none(self.error).get("code"))
+        return code if isinstance(code, int) and abs(code) < 1 << 63 else None
+
     def read_params(self) -> None:
         """Unlike `params`, raises one of rawjson.MALFORMED for what it cannot read."""
         if "params" in self.fields:

@@ -16,6 +16,7 @@ KEEPALIVE = b": keep-alive\n\n"
 
 _BOM = b"\xef\xbb\xbf"
 _MAX_OTHER_LINE = 256
+_SMALL = 4096
 _WHOLE_EVENT = re.compile(rb"event: message\r?\ndata: ([^\r\n]*)\r?\n\r?\n")
 _LINE_SEPARATORS = {"\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029", "\x85".encode(): rb"\u0085"}
 
@@ -33,9 +34,8 @@ class Parser:
     """An event of more than `limit` bytes is not kept: it comes out as a Skimmer that says whose it was."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._bom: bytes | None = b""  # the stream's first bytes, until they prove to be a BOM or not
-        self._small = min(limit, 4096)
         self.between_events = False
         self._after_cr = False
         self._head = b""  # the start of an unfinished line
@@ -60,7 +60,7 @@ class Parser:
 
     def feed(self, chunk: bytes) -> list[Event | Skimmer]:
         # Most chunks are one small event.
-        if self.between_events and len(chunk) <= self._small and (whole := _WHOLE_EVENT.fullmatch(chunk)):
+        if self.between_events and len(chunk) <= _SMALL <= self.limit and (whole := _WHOLE_EVENT.fullmatch(chunk)):
             return [Event(b"message", whole[1])]
         self.between_events = False
         if self._bom is not None:
@@ -89,7 +89,7 @@ class Parser:
                 self._line(line, found)
         if rest:
             self._unfinished(rest, found)
-        if self._size > self._limit + MAX_SKIPPED:
+        if self._size > self.limit + MAX_SKIPPED:
             raise EndlessEventError
         self.between_events = self._data is None and not (self._name or self._skimmer or self._head or self._after_cr)
         return found
@@ -134,7 +134,7 @@ class Parser:
             if not isinstance(self._data, bytearray):
                 self._data = bytearray(self._data)
             self._data += piece
-        if len(self._data) > self._limit:
+        if len(self._data) > self.limit:
             found += self.skip()
 
     def _dispatch(self, found: list[Event | Skimmer]) -> None:

@@ -32,6 +32,7 @@ class Profile(NamedTuple):
     initialize_params: bytes
     capabilities: dict[str, Any]
     can_be_asked: bool
+    name: str
     program: programs.Program
 
 
@@ -98,7 +99,8 @@ def _profile(info: bytes, capabilities: bytes) -> Profile:
     declared = rawjson.value(capabilities) or {}
     params = {"protocolVersion": revisions.NEWEST_HANDSHAKE, "capabilities": Raw(capabilities), "clientInfo": Raw(info)}
     can_be_asked = any(isinstance(declared.get(name), dict) for name in QUESTIONS.values())
-    return Profile(rawjson.encode(params), declared, can_be_asked, programs.named(client_name(Raw(info))))
+    name = client_name(Raw(info))
+    return Profile(rawjson.encode(params), declared, can_be_asked, name, programs.named(name))
 
 
 def _mismatch(header: str, source: str) -> Failure:

@@ -1,5 +1,6 @@
-"""The two things in a tool's definition that the bridge must act on for a 2026-07-28 client."""
+"""The little that the bridge reads of tools: what a 2026-07-28 client needs it to act on, and what an operator sees."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,10 +9,13 @@ from msgspec import Raw
 
 from bridge.errors import Failure
 from bridge.wire import rawjson
+from bridge.wire.large import SLICE
 from bridge.wire.stateless import header_value
 
 PARAM_HEADER = "mcp-param-"
 _MAX_LIST_BYTES = 8 << 20  # a larger page is not searched
+_FAILED_FIRST = re.compile(rb'{\s*"isError"\s*:\s*true')
+_FAILED_LAST = re.compile(rb',\s*"isError"\s*:\s*true\s*}$')
 
 
 class Traits(NamedTuple):
@@ -21,12 +25,42 @@ class Traits(NamedTuple):
 
 class _Tool(msgspec.Struct, rename="camel"):
     name: Raw = Raw()
+    description: Raw = Raw()
     input_schema: Raw = Raw()
     execution: Raw = Raw()
 
 
 class _Page(msgspec.Struct):
     tools: list[_Tool]
+
+
+class _Result(msgspec.Struct, rename="camel"):
+    is_error: Raw = Raw()
+
+
+_decode_result, _TRUE = msgspec.json.Decoder(_Result).decode, Raw(b"true")
+
+
+def is_error(result: Raw) -> bool:
+    """Whether a tool says that it failed. A large result is not read again, so only its first or last member counts."""
+    if len(result) <= SLICE:
+        try:
+            return _decode_result(result).is_error == _TRUE
+        except rawjson.MALFORMED:
+            pass
+    view = memoryview(result)
+    return bool(_FAILED_FIRST.match(view) or _FAILED_LAST.search(view[-100:]))
+
+
+def described(page: bytes) -> list[dict[str, str]]:
+    """Each tool's name, and the start of its description."""
+    try:
+        tools = msgspec.json.decode(page, type=_Page).tools[: rawjson.MAX_ITEMS]
+    except rawjson.MALFORMED:
+        return []
+    return [
+        {"name": rawjson.text(tool.name)[:128], "description": rawjson.text(tool.description)[:300]} for tool in tools
+    ]
 
 
 def traits_in(page: Raw) -> dict[str, Traits]:

@@ -87,6 +87,23 @@ async def against_release(lab):
     return {name: {**compare(costs[name], costs[base]), "to": base} for name, base in bases.items()}
 
 
+async def observed(lab):
+    """The cost of the access log and of tracing, as a ratio to a small call without them."""
+    url, collector = lab.server().url, lab.server().base
+    tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+    subjects = {
+        "plain": lab.bridge("ours", url),
+        "access log to a file": lab.bridge("ours", url, "--access-log"),
+        "access log to a pipe": lab.bridge("ours", url, "--access-log", piped=True),
+        "every call traced": lab.bridge("ours", url, env=tracing),
+        "1% traced": lab.bridge(
+            "ours", url, env={**tracing, "OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.01"}
+        ),
+    }
+    contenders = {name: ([subject], await clients(subject.port, key=b"k")) for name, subject in subjects.items()}
+    return await take_turns(contenders, "plain", rounds=41)
+
+
 async def large(lab):
     contenders = await contest(lab, ["floor", "ours", *OTHERS], ["modern"], 2, size=8 * MIB)
     return await take_turns(contenders, "floor", rounds=9)
@@ -234,7 +251,21 @@ async def conformance(lab):
     return found
 
 
-PARTS = [latency, relay, dormant, large, conformance, small, against_release, growth, idle, crowd, start, soak]
+PARTS = [
+    latency,
+    relay,
+    dormant,
+    large,
+    conformance,
+    small,
+    against_release,
+    observed,
+    growth,
+    idle,
+    crowd,
+    start,
+    soak,
+]
 PARTS += [bad_neighbour, outage]
 
 

@@ -57,9 +57,11 @@ class Lab(ExitStack):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
 
-    def spawn(self, port, *args):
+    def spawn(self, port, *args, env=None):
         quiet = {"FASTMCP_CHECK_FOR_UPDATES": "off", "MCP_REMOTE_CONFIG_DIR": str(self.folder)}
-        subject = Subject(args, self.folder / f"{port}.log", port=port, env=quiet, cwd=self.folder).start()
+        subject = Subject(
+            args, self.folder / f"{port}.log", port=port, env=quiet | (env or {}), cwd=self.folder
+        ).start()
         self.callback(subject.kill)
         return subject
 
@@ -73,7 +75,7 @@ class Lab(ExitStack):
         port = free_port()
         return self.spawn(port, program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", "")
 
-    def bridge(self, name, url, *flags):
+    def bridge(self, name, url, *flags, env=None, piped=False):
         if name == "release":  # the latest
             port = free_port()
             return self.spawn(port, installed(RELEASES[-1]) / "bin/mcp-sse-bridge", url, "--port", port, *flags)
@@ -89,4 +91,5 @@ class Lab(ExitStack):
             "FastMCP": [PEERS / "bench-fastmcp/bin/python", "-c", FASTMCP, url, port],
             "supergateway": [*gateway, "--port", port, "--stdio", shlex.join(map(str, remote))],
         }
-        return self.spawn(port, *commands[name])
+        pipeline = ["sh", "-c", '"$@" 2>&1 | cat', "sh"] if piped else []
+        return self.spawn(port, *pipeline, *commands[name], env=env)

@@ -14,6 +14,7 @@ LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 ACCEPTED = b"HTTP/1.1 202 Accepted\r\nContent-Type: text/plain\r\nContent-Length: 8\r\n\r\nAccepted"
 COUNT = b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n%10d"
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 NOT_FOUND = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n"
 TOOLS = {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]}
 streams = {}
@@ -95,6 +96,8 @@ class Server(asyncio.Protocol):
             elif path in streams:
                 self.transport.write(ACCEPTED)
                 answer(streams[path], read(body))
+            elif path == b"/v1/traces":  # so that it can stand in for a collector
+                self.transport.write(OK)
             elif path == b"/count":
                 self.transport.write(COUNT % len(streams))
             else:

@@ -193,3 +193,13 @@ async def test_a_server_that_wants_oauth(old, token):
     report = json.loads((await check(old.url, "--json", *flags, "--public-url", "https://mcp.example"))[1])
     assert report["oauth"]["audience"] == "https://mcp.example/mcp"
     assert report.get("cause") == (None if token == "right" else "credentials")
+
+
+@pytest.mark.parametrize("second", ["/sse", "/wrong"])
+async def test_every_upstream_of_a_file(old, tmp_path, second):
+    old.capabilities, file, failing = {}, tmp_path / "bridge.toml", second == "/wrong"
+    file.write_text(f'[upstreams.one]\nurl = "{old.base}{second}"\n[upstreams.two]\nurl = "{old.url}"')
+    status, printed = await check("--config", file)
+    assert (status, printed.splitlines()[-1]) == (failing, "1 of 2 work. Failed: one." if failing else "2 of 2 work.")
+    report = json.loads((await check("--config", file, "--json"))[1])
+    assert {name: each["ok"] for name, each in report["upstreams"].items()} == {"one": not failing, "two": True}

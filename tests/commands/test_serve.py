@@ -17,11 +17,11 @@ def run(*args, env=None):
     return subprocess.run([COMMAND, *map(str, args)], capture_output=True, text=True, timeout=30, env=env)
 
 
-async def try_the_demo(process):
+async def try_the_demo(process, prefix=""):
     program("curl")
     await until(lambda: "curl" in process.output)
     (line,) = (line for line in process.output.splitlines() if "curl -" in line)
-    printed = subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(["sh", "-c", prefix + line], capture_output=True, text=True, check=True).stdout
     *notes, response = (json.loads(line[5:]) for line in printed.splitlines() if line.startswith("data:"))
     assert [note["method"].split("/")[1] for note in notes] == ["message", "progress", "progress"]
     assert response["result"]["content"][0]["text"] == "5"
@@ -40,6 +40,12 @@ async def test_installed_elsewhere_it_runs_the_demo(spawn, tmp_path, source):
     subprocess.run([*pip, "--python", tmp_path / "env/bin/python", "install", "--no-compile", target], check=True)
     port = free_port()
     await try_the_demo(spawn(tmp_path / "env/bin/mcp-sse-bridge", "demo", "--port", port, port=port, cwd=tmp_path))
+
+
+async def test_the_demos_line_works_with_a_token_that_it_does_not_print(bridge):
+    process = bridge("demo", "--token", "s3cret")
+    await try_the_demo(process, "TOKEN=s3cret;")
+    assert "s3cret" not in process.output
 
 
 async def test_the_demo_asks_a_question(bridge, http):

@@ -116,3 +116,16 @@ async def test_named_upstreams_share_a_port_and_nothing_else(old, bridge, http, 
     assert (await client.listen()).status == 401
     assert (await client.send("GET", {"Authorization": "Bearer t"})).status == 404
     assert (await http.get(base + "/ready")).status == 200
+
+
+@pytest.mark.parametrize("saved", [b"s3cret", b"s3cret\n", b"\xef\xbb\xbfs3cret \r\n"])
+def test_a_secret_from_a_file_beside_the_settings(read, tmp_path, saved):
+    (tmp_path / "key").write_bytes(saved)
+    own = read(URL + 'token = "${file:key}"\nupstream_header = "A: ${file:key}; $${file:key}"')[""]
+    assert (own.token, own.upstream_header) == (("s3cret",), ("A: s3cret; ${file:key}",))
+
+
+def test_an_empty_secret_leaves_nothing_open(read, tmp_path):
+    (tmp_path / "key").write_text("\n")
+    with pytest.raises(UsageError, match="token must not be empty"):
+        read(URL + 'token = "${file:key}"')

@@ -76,7 +76,8 @@ def test_probes_and_published_ports(path):
         if bridge.pod:
             ports = {port.get("name"): port["containerPort"] for port in bridge.spec["ports"]}
             listening = int(bridge.env.get("MCPBRIDGE_PORT", FIELDS["port"].default))
-            for probe, route in (("livenessProbe", "/health"), ("readinessProbe", "/ready")):
+            readiness = "/ready/self" if "replicas" in path.name else "/ready"
+            for probe, route in (("livenessProbe", "/health"), ("readinessProbe", readiness)):
                 target = bridge.spec[probe]["httpGet"]
                 assert (target["path"], ports.get(target["port"], target["port"])) == (route, listening)
         else:

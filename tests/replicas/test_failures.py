@@ -244,3 +244,13 @@ async def test_a_record_of_a_newer_version_is_refused_by_name_and_left_alone(old
 def test_single_sharing_refuses_a_store():
     args = [COMMAND, "http://localhost:1/sse", "--sharing", "single", "--store", "redis://localhost:1"]
     assert "--sharing single keeps one connection" in subprocess.run(args, capture_output=True, text=True).stderr
+
+
+async def test_a_replica_is_unready_while_the_store_refuses_its_password(old, store, bridge, http):
+    process = bridge(old.url, "--store", f"redis://:later@127.0.0.1:{store.port}")
+    for path in ("/ready", "/ready/self"):
+        response = await http.get(process.base + path)
+        assert (response.status, await response.json()) == (503, {"status": "the store refuses the password"})
+    store.client.config_set("requirepass", "later")
+    await until(lambda: "store is back" in process.output)
+    assert (await http.get(process.base + "/ready")).status == 200

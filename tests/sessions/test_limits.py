@@ -156,3 +156,20 @@ async def test_running_out_of_files_is_not_blamed_on_the_upstream(old, spawn, ht
         assert (await hoarder.post(hello())).status == 200
     assert await (await Client(http, hoarder.url, {"X-API-Key": "other"}).initialize()).result("count") == {"count": 1}
     assert "unreachable" not in process.output
+
+
+async def test_an_upstream_cannot_use_up_the_share_of_another(old, embed, http):
+    capped = {"url": old.url, "max_connections": 2, "max_calls": 1}
+    bridge = await embed(max_connections=4, upstreams={"capped": capped})
+    other = await bridge.session()
+    clients = [await Client(http, bridge.base + "/capped/mcp").initialize() for _ in range(5)]
+    await until(lambda: len(old.open_peers) == 3)
+    for client in clients[-2:]:
+        client.start(tool("slow"))
+        await old.next()
+    assert "none of the 2 connections" in (await clients[0].ask(tool("count")))["error"]["message"]
+    assert "--max-calls" in (await clients[-1].ask(tool("count")))["error"]["message"]
+    other.start(tool("slow"))
+    assert (await old.next())[0] is old.peers[0]
+    assert await other.result("count") == {"count": 1}
+    await bridge.session()

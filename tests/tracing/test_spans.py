@@ -320,4 +320,4 @@ def test_without_the_extra_one_warning_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with capture_logs() as lines:
         assert tracing.start() is None
-    assert [(line["log_level"], line["fix"]) for line in lines] == [("warning", "pip install 'mcp-sse-bridge[otel]'")]
+    assert [(line["log_level"], line["fix"]) for line in lines] == [("warning", "pip install '.[otel]'")]

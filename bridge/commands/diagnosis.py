@@ -1,0 +1,58 @@
+"""Finds out why an upstream does not work, for a person who is waiting to hear."""
+
+from functools import partial
+
+from bridge import logs
+from bridge.core import health
+from bridge.core.caller import NO_CREDENTIALS, Caller
+from bridge.core.mount import Mount
+from bridge.core.pool import Loan
+from bridge.errors import Failure
+from bridge.service.bridge import Bridge, borrowed
+from bridge.upstream import discovery
+from bridge.upstream.client import UpstreamClient
+from bridge.wire import scrub, urls
+
+
+async def diagnose(client: UpstreamClient, failure: Failure, cause: str) -> dict[str, str]:
+    """The cause, the error and the fix. `cause` is what the failure alone suggests, and requests may better it."""
+    upstream, found = client.upstream, None
+    if cause in ("buffering_proxy", "wrong_path") and not await discovery.reachable(client):
+        cause = "unreachable"
+    elif cause in ("buffering_proxy", "wrong_path"):
+        candidates = [upstream.url]
+        # A server that has moved may have left nothing at /sse.
+        if cause == "wrong_path" and upstream.url.raw_path.rstrip("/").endswith("/sse"):
+            path = health.base_path(upstream.url) + "/mcp"
+            candidates.append(urls.located(upstream.url, path, upstream.url.raw_query_string))
+        for url in candidates:
+            if await discovery.speaks_streamable_http(client, url):
+                cause, found = "streamable_http", url.with_query(None)
+                break
+    said = str(failure).removesuffix(upstream.advice).strip()
+    return {"cause": cause, "error": said, "fix": health.fix_for(cause, failure, upstream.url, found)}
+
+
+async def try_once(bridge: Bridge, mount: Mount) -> None:
+    """Say at the terminal whether an upstream works. It leaves no connection, since some servers take only one."""
+    upstream, client = mount.upstream, bridge.executor.clients[mount.upstream]
+    record = upstream.health
+    record.quiet = True
+    try:
+        async with borrowed(bridge.driver, mount, Loan(Caller(local=True))) as lane:
+            await bridge.driver.wait(partial(lane.conversation.greet, NO_CREDENTIALS))
+            if lane.users == 1 and not lane.watchers:
+                with bridge.driver:
+                    lane.conversation.disconnect()
+        lines = [f"ok    upstream {upstream.shown} works"]
+    except Failure as failure:
+        if failure.reason in ("unauthorized", "forbidden"):
+            lines = [f"note  upstream {upstream.shown} wants credentials. The bridge passes on those of each client."]
+        elif mount.retired:
+            return
+        else:
+            found = await diagnose(client, failure, record.cause or health.cause_of(failure, had_endpoint=False))
+            lines = [f"FAIL  {found['error']}", f"      {found['fix']}", "      The bridge goes on, and tries again."]
+    finally:
+        record.quiet = False
+    logs.stdout.print("\n".join(map(scrub.printable, lines)))

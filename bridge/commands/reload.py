@@ -1,0 +1,75 @@
+"""SIGHUP: takes up new settings, tokens and certificates while the bridge goes on serving."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from bridge import logs
+from bridge.app import routes
+from bridge.commands.listener import Listener, server_certificate
+from bridge.core.mount import Mount
+from bridge.errors import UsageError
+from bridge.logs import log
+from bridge.service.bridge import Bridge
+from bridge.settings import Settings, changed, is_loopback
+from bridge.tasks import Tasks
+
+_NEED_RESTART = ("host", "port", "store", "advertise")
+
+
+class Reloader:
+    """A reload takes effect whole or not at all. The drains that it starts go into `tasks`."""
+
+    def __init__(self, bridge: Bridge, listener: Listener, load: Callable[[], Settings], tasks: Tasks) -> None:
+        self._bridge = bridge
+        self._listener = listener
+        self._load = load
+        self._tasks = tasks
+
+    async def run(self, wanted: asyncio.Event) -> None:
+        while True:
+            await wanted.wait()
+            wanted.clear()
+            try:
+                await self._reload()
+            except UsageError as error:
+                log.error("reload failed, so nothing has changed", cause=str(error))
+            except Exception as error:  # the next SIGHUP must still be heard
+                log.error("internal error", exc_info=error)
+
+    async def _reload(self) -> None:
+        bridge, before = self._bridge, self._bridge.settings
+        loaded = await asyncio.to_thread(self._load)  # a mounted secret may be slow to read
+        waiting = changed(before, loaded, _NEED_RESTART)
+        if bool(before.tls_cert) != bool(loaded.tls_cert):
+            waiting += "tls_cert", "tls_key"
+        settings = replace(loaded, **{name: getattr(before, name) for name in waiting})
+        certificate = server_certificate(settings)
+        retired = bridge.reload(settings)
+        # Neither of these lets a request in between, so none meets the old tokens again.
+        self._listener.use_certificate(certificate)
+        await self._listener.serve_instead(routes(bridge))
+        logs.configure(settings.log_level, settings.log_format)
+        if waiting:
+            log.warning("these settings change only at a restart", settings=", ".join(waiting))
+        warn_if_open(bridge)
+        for mount in retired:
+            self._tasks.spawn(self._drain(mount))
+        log.info("reloaded", upstreams=len(bridge.mounts), draining=len(retired))
+
+    async def _drain(self, mount: Mount) -> None:
+        await self._bridge.finish(mount)
+        await self._listener.serve_instead(routes(self._bridge))
+        log.info("upstream drained", upstream=mount.upstream.label)
+
+
+def warn_if_open(bridge: Bridge) -> None:
+    for mount in bridge.mounts.values():
+        settings, upstream = mount.settings, mount.upstream
+        exposed = settings.public_url or settings.allow_host or not is_loopback(settings.host)
+        lends = bridge.executor.clients[upstream].headers or upstream.url.query_string or settings.upstream_cert
+        if exposed and lends and not settings.token:
+            log.warning(
+                "anyone who can reach this port can use the upstream with the bridge's credentials: set --token",
+                upstream=upstream.label,
+            )

@@ -1,0 +1,212 @@
+"""SIGHUP, sent to the installed command."""
+
+import asyncio
+import signal
+import ssl
+
+import aiohttp
+import psutil
+import pytest
+import trustme
+
+from tests.support.client import Client, Modern, hello, open_old, reason, request, retry, tool, until
+from tests.support.scripted import Scripted
+
+KEPT, REVOKED = ({"Authorization": f"Bearer {token}"} for token in ("kept", "revoked"))
+
+
+@pytest.fixture
+def serve(bridge, tmp_path):
+    """serve(text) runs the bridge on that file. `await process.reload(text)` returns what it logged."""
+    file = tmp_path / "bridge.toml"
+
+    def serve(text):
+        file.write_text(text)
+        process = bridge("--config", file)
+
+        async def reload(text=None):
+            if text is not None:
+                file.write_text(text)
+            before = len(process.output)
+            process.signal(signal.SIGHUP)
+            await until(lambda: "] reload" in process.output[before:])
+            return process.output[before:]
+
+        process.reload = reload
+        return process
+
+    return serve
+
+
+@pytest.fixture
+async def other():
+    server = await Scripted().start()
+    yield server
+    await server.stop()
+
+
+async def test_sessions_connections_and_calls_outlive_a_change_of_everything_else(old, serve, http):
+    process = serve(f'url = "{old.url}"\ntoken = "kept"\nmax_message = 10000\nupstream_header = "X-Key: one"')
+    client = await Client(http, process.url, KEPT).initialize()
+    await client.result("count")
+    pending = client.start(tool("slow"))
+    peer, call = await old.next()
+    limits = 'max_message = "1MB"\nmax_calls = 5\nmax_connections = 9\nidle_timeout = 99\naccess_log = true'
+    await process.reload(f'url = "{old.url}"\ntoken = ["kept", "new"]\nupstream_header = "X-Key: two"\n{limits}')
+    await peer.reply(call, {"text": "x" * 20_000})
+    assert len((await (await pending).next())["result"]["text"]) == 20_000
+    assert (await client.result("count"), old.posts[-1].headers["X-Key"]) == ({"count": 2}, "two")
+    await Client(http, process.url, {"Authorization": "Bearer new"}).initialize()
+    await until(lambda: "tool=count" in process.output)
+
+
+async def test_a_shorter_idle_timeout_applies_to_open_sessions(old, serve, http):
+    process = serve(f'url = "{old.url}"')
+    await Client(http, process.url).initialize()
+    await process.reload(f'url = "{old.url}"\nidle_timeout = 0.1')
+    await until(lambda: not old.open_peers)
+
+
+async def test_a_revoked_token_gets_401_and_its_streams_end(old, serve, http, tmp_path):
+    (tmp_path / "secret").write_text("revoked\r\n")
+    process = serve(f'url = "{old.url}"\ntoken = ["kept", "${{file:secret}}"]')
+    kept, revoked = [await Client(http, process.url, headers).initialize() for headers in (KEPT, REVOKED)]
+    modern, listen = Modern(http, process.url, REVOKED), request("subscriptions/listen", {"notifications": {}})
+    baked = await Modern(http, process.url, REVOKED, name="baked").discover()
+    streams = [await revoked.listen(), (await open_old(http, process.base, headers=REVOKED))[0]]
+    streams += [await client.post(listen) for client in (modern, baked)]
+    calls = [client.start(tool("slow")) for client in (revoked, modern, baked)]
+    for _ in calls:
+        await old.next()
+    kept_stream = await kept.listen()
+    (tmp_path / "secret").write_text("rotated")
+    await process.reload()
+    for stream in streams:
+        await stream.all()
+    for call in calls:
+        assert "revoked" in (await (await call).all())[-1]["error"]["message"]
+    assert (await revoked.post(tool("count"))).status == 401
+    await until(lambda: old.open_peers == old.peers[:1])
+    await old.peers[0].log("still here")
+    assert (await kept_stream.next())["params"]["data"] == "still here"
+
+
+@pytest.mark.parametrize("change", ["url", "modes", "removed"])
+async def test_a_changed_upstream_drains_and_still_takes_answers(old, other, serve, http, change):
+    stays = f'[upstreams.stays]\nurl = "{other.url}"\n'
+    process = serve(f'{stays}[upstreams.a]\nurl = "{old.url}"')
+    url = process.base + "/a/mcp"
+    idle, busy = [await Client(http, url).initialize() for _ in range(2)]
+    bystander, modern = await Client(http, process.base + "/stays/mcp").initialize(), Modern(http, url)
+    asked = []
+    for client in (busy, modern):
+        pending = client.start(tool("ask"))
+        peer, call = await old.next()
+        await peer.send(id="q", method="roots/list")
+        reply = await pending
+        asked.append((peer, call, reply, await reply.next()))
+    table = {"url": f'url = "{other.url}"', "modes": f'url = "{old.url}"\nsharing = "all"'}.get(change)
+    first_peers = old.peers[:]
+    await process.reload(stays + (f"[upstreams.a]\n{table}" if table else ""))
+    assert (await Client(http, url).post(hello())).status == (200 if table else 503)
+    await until(first_peers[0].closed.is_set)
+    assert (await idle.post(tool("count"))).status == 404
+    assert reason(await busy.ask(tool("count"))) == "shutting_down"
+
+    (peer, call, reply, question), (modern_peer, modern_call, _, parked) = asked
+    await busy.answer(question, {"roots": []})
+    resumed = modern.start(retry(tool("ask"), parked, {"q": {"roots": []}}))
+    assert [(await old.next())[1]["result"] for _ in asked] == [{"roots": []}] * 2
+    await peer.reply(call, {"done": 1})
+    await modern_peer.reply(modern_call, {"done": 2})
+    assert [(await each.all())[-1]["result"]["done"] for each in (reply, await resumed)] == [1, 2]
+    await until(lambda: "upstream drained" in process.output and all(each.closed.is_set() for each in first_peers))
+    assert (await Client(http, url).post(hello())).status == (200 if table else 404)
+    assert await bystander.result("count") == {"count": 1}
+
+
+async def test_a_call_that_outlasts_the_drain_ends_by_name(old, other, serve, http):
+    process = serve(f'url = "{old.url}"\ndrain_timeout = 0.1')
+    pending = (await Client(http, process.url).initialize()).start(tool("slow"))
+    await old.next()
+    await process.reload(f'url = "{other.url}"\ndrain_timeout = 0.1')
+    assert "removed or replaced" in (await (await pending).next())["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("=", "not valid TOML"),
+        ('admin_token = "${file:absent}"', "absent: No such file"),
+        ('[upstreams.b]\nurl = "https://127.0.0.1:1"\nupstream_ca = "absent"', "--upstream-ca"),
+    ],
+)
+async def test_a_bad_file_changes_nothing(old, serve, http, more, cause):
+    process = serve(f'url = "{old.url}"\ntoken = "kept"')
+    client = await Client(http, process.url, KEPT).initialize()
+    assert cause in await process.reload(f'url = "{old.url}"\ntoken = "new"\n{more}')
+    assert await client.result("count") == {"count": 1}
+
+
+async def test_a_setting_that_needs_a_restart_is_named_and_the_rest_takes_effect(old, serve, http):
+    process = serve(f'url = "{old.url}"')
+    logged = await process.reload(f'url = "{old.url}"\nhost = "localhost"\ntoken = "new"')
+    assert "only at a restart settings=" in logged
+    assert "host" in logged
+    assert (await Client(http, process.url).post(hello())).status == 401
+
+
+async def test_a_renewed_certificate_is_served(old, serve, tmp_path):
+    async def accepted_by(authority):
+        trust = ssl.create_default_context()
+        authority.configure_trust(trust)
+        async with aiohttp.ClientSession() as https:
+            try:
+                return (await https.get(f"https://127.0.0.1:{process.port}/health", ssl=trust)).ok
+            except aiohttp.ClientConnectorCertificateError:
+                return False
+
+    first, second, file = trustme.CA(), trustme.CA(), tmp_path / "tls.pem"
+    first.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
+    process = serve(f'url = "{old.url}"\ntls_cert = "tls.pem"')
+    file.write_text("half written")
+    assert "--tls-cert" in await process.reload()
+    assert await accepted_by(first)
+    second.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
+    await process.reload()
+    assert (await accepted_by(first), await accepted_by(second)) == (False, True)
+
+
+async def test_a_hundred_reloads_under_load_fail_no_call_and_leak_nothing(old, other, serve, http):
+    def text(number):
+        # Each reload changes the first upstream's limits, and replaces a second upstream that is in use too.
+        own = f'url = "{old.url}"\nmax_connections = {50 + number}\nrequest_timeout = {60 + number}'
+        return f'token = ["kept", "t{number}"]\n[upstreams.a]\n{own}\n[upstreams.b]\nurl = "{other.url}?n={number}"'
+
+    async def work(client):
+        count = 0
+        while not done:
+            count += 1
+            assert (await client.result("count"))["count"] == count  # so it is still the same connection
+        return count
+
+    async def reload_from(start, end):
+        for number in range(start, end):
+            await (await Client(http, process.base + "/b/mcp", KEPT).initialize()).result("count")
+            await process.reload(text(number + 1))
+        await until(lambda: process.output.count("upstream drained") == end and not other.open_peers)
+        return system.memory_info().rss
+
+    process, done = serve(text(0)), False
+    system, url = psutil.Process(process.pid), process.base + "/a/mcp"
+    clients = [await Client(http, url, KEPT).initialize() for _ in range(4)]
+    clients += [await Modern(http, url, KEPT).discover(), Modern(http, url, KEPT, name="pooled")]
+    workers = [asyncio.create_task(work(client)) for client in clients]
+    warm = await reload_from(0, 100)
+    files = system.num_fds()
+    grown = await reload_from(100, 200) - warm
+    done = True
+    assert min(await asyncio.gather(*workers)) > 100
+    assert system.num_fds() < files + 10
+    assert grown < 2 << 20
+    assert "failed" not in process.output

@@ -1,0 +1,76 @@
+"""The command at a real pseudo-terminal, and away from one."""
+
+import asyncio
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from tests.support.client import Client, until
+from tests.support.processes import COMMAND, free_port
+
+pytestmark = pytest.mark.command
+# Makes the terminal on standard input the controlling one, as a shell does, and then runs its arguments.
+LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+@pytest.fixture
+def at_terminal():
+    started = []
+
+    def at_terminal(*args):
+        (screen, line), port, shown = pty.openpty(), free_port(), bytearray()
+        process = subprocess.Popen([sys.executable, "-c", LOGIN, COMMAND, *args, "--port", str(port)], stdin=line)
+        os.close(line)
+        os.set_blocking(screen, False)
+
+        def text():
+            with suppress(BlockingIOError):
+                shown.extend(os.read(screen, 65536))
+            return shown.decode()
+
+        process.text, process.screen, process.url = text, os.fdopen(screen), f"http://127.0.0.1:{port}/mcp"
+        started.append(process)
+        return process
+
+    yield at_terminal
+    for process in started:
+        process.kill()
+        process.wait()
+        process.screen.close()
+
+
+async def test_it_says_at_once_what_is_wrong_and_goes_on_serving(old, at_terminal, http):
+    process = at_terminal(old.base + "/events")
+    await until(lambda: "tries again" in process.text())
+    assert process.text().count("answered GET with 404") == 1
+    assert f"often {old.base}/events/sse" in process.text()
+    old.sse_path = "/events"
+    await Client(http, process.url).initialize()
+
+
+async def test_the_trial_leaves_no_connection(old, at_terminal):
+    process = at_terminal(old.url)
+    await until(lambda: "works" in process.text() and not old.open_peers)
+    assert len(old.peers) == 1
+
+
+async def test_away_from_a_terminal_it_opens_nothing(old, bridge, http):
+    process = bridge(old.url)
+    for path in ("/ready", "/sessions", "/metrics"):
+        assert (await http.get(process.base + path)).ok
+    await Client(http, process.url).initialize()
+    assert len(old.peers) == 1
+
+
+async def test_sighup_reloads_until_the_terminal_closes(old, at_terminal):
+    process = at_terminal(old.url)
+    await until(lambda: "works" in process.text())
+    process.send_signal(signal.SIGHUP)
+    await until(lambda: "reloaded" in process.text())
+    process.screen.close()
+    assert await asyncio.to_thread(process.wait, 30) == 0
