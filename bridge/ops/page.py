@@ -1,8 +1,7 @@
-"""The status page: a static file that reads /sessions."""
+"""The status page: one static document, with its style and script inlined, that reads /sessions."""
 
 import base64
 import hashlib
-import re
 from functools import cache
 from pathlib import Path
 
@@ -11,13 +10,33 @@ from aiohttp import web
 from bridge.core.caller import Caller
 
 
+def _read(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def _hash_source(text: str) -> str:
+    """What allows exactly this inline text in a Content-Security-Policy."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
 @cache
 def _page() -> tuple[str, str]:
-    html = Path(__file__).with_name("status.html").read_text(encoding="utf-8")
-    (script,) = re.findall(r"<script>(.*?)</script>", html, re.DOTALL)
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; connect-src 'self'"
-    return html, policy + "; img-src data:; form-action 'none'; frame-ancestors 'none'"
+    """The document and its policy."""
+    style, script = _read("status.css"), _read("status.js")
+    html = _read("status.html").replace("<style></style>", f"<style>{style}</style>")
+    html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
+    policy = (
+        "default-src 'none'",
+        f"script-src {_hash_source(script)}",
+        f"style-src {_hash_source(style)}",
+        "connect-src 'self'",
+        "img-src data:",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        "require-trusted-types-for 'script'",  # the browser then refuses to read any string as markup
+    )
+    return html, "; ".join(policy)
 
 
 async def page(_: web.Request, __: Caller) -> web.Response:

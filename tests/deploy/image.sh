@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Builds the Dockerfile with buildah, then runs the image on loopback (image_checks.py). Needs root, but no
-# container engine, and pulls no image. The base is BASE_IMAGE, which buildah must already hold; without that,
-# a minimal Debian with Python, made once with debootstrap (from DEBIAN_MIRROR, if set).
+# Builds the Dockerfile with buildah, then runs the image on loopback (image_checks.py). Needs root and
+# chromium, but no container engine, and pulls no image. The base is BASE_IMAGE, which buildah must already hold;
+# without that, a minimal Debian with Python, made once with debootstrap (from DEBIAN_MIRROR, if set).
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 export STORAGE_DRIVER="${STORAGE_DRIVER:-vfs}" BUILDAH_ISOLATION=chroot PATH="$PATH:/usr/sbin"

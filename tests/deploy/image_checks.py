@@ -9,7 +9,9 @@ from contextlib import suppress
 import psutil
 import pytest
 import trustme
+from playwright.async_api import expect
 
+from tests.support.browser import log_in, tab
 from tests.support.client import Client, hello, tool, until
 from tests.support.processes import ROOT, free_port
 
@@ -68,6 +70,19 @@ async def test_it_serves_a_call_as_non_root(run_image, http):
     client = await Client(http, running.base + "/mcp", {"Authorization": "Bearer the-token"}).initialize()
     assert await client.result("echo", {"from": "the image"}) == {"from": "the image"}
     assert {*running.bridge.uids(), *running.bridge.gids()} == {10001}
+
+
+async def test_the_status_page_works_in_a_browser(run_image, http):
+    running = run_image(admin_token="the-admin-token", public_url="https://mcp.example.com")
+    client = await Client(http, running.base + "/mcp", {"Authorization": "Bearer the-token"}).initialize(name="editor")
+    await client.result("count")
+    async with tab(running.base) as page:
+        await log_in(page, "the-admin-token")
+        await expect(page.locator(".state")).to_have_text("Works")
+        await expect(page.locator(".state")).to_have_css("font-weight", "600")  # the style is in the package too
+        await expect(page.locator("#clients")).to_contain_text("editor")
+        running.bridge.terminate()
+        await expect(page.locator("#banner")).to_contain_text("The bridge cannot be reached.")
 
 
 async def test_sigterm_lets_a_call_finish_and_exits_0(run_image, old, http):
