@@ -294,6 +294,7 @@ class Call:
                 if kind != "cancelled":
                     upstream.note_error(client, method, kind, str(outcome))
         else:
+            upstream.health.losses = 0
             if client and (client.last_error or not client.connected):
                 upstream.clients.answered(client)
             if outcome.error:

@@ -320,6 +320,8 @@ class Conversation:
             if previous is not CLOSING:
                 liveness.learn_from_loss(connection, previous)
                 log.warning("connection lost", upstream=upstream.label, cause=str(failure))
+                if self.has_call_in_flight():
+                    upstream.health.lost_calls(failure)
                 steady = upstream.clock.now - connection.opened_at > _STEADY_SECONDS
                 self._failures = 0 if steady else self._failures + 1
         for call in list(self.calls.values()):
@@ -460,11 +462,10 @@ class Conversation:
         else:
             what = f"did not answer in time (--connect-timeout). {self.upstream.advice}"
         failure = self.upstream.failure("upstream_timeout", what)
-        if call.state is POSTING:  # else the tool may just be slow, and the check below decides
-            self.upstream.health.broke("no_answer", failure)
         self.cancel(call, failure)
         if call.connection:
             self._check_liveness(call.connection, call.credentials)
+            liveness.report_silence(call.connection, failure)
 
     # From the server.
 

@@ -212,7 +212,7 @@ class Handshake:
             self._request(method, params, replayed)
         else:
             self.connection.move(ConnectionState.READY)
-            self._upstream.health.works()
+            self._upstream.health.handshake_passed(self.credentials)
             self._finish(greeting)
 
     def _refused(self, failure: Failure) -> None:

@@ -26,12 +26,14 @@ FIXES = {
     "wrong_endpoint": "The POST URL that the server names does not work. Give the right one with --messages-url.",
     "handshake": "See the server's own log. If it is only slow, raise --connect-timeout.",
     "no_answer": "See the server's own log, and restart it if it hangs. If it is only slow, raise --request-timeout.",
+    "drops_streams": "See the server's own log: it crashes or hangs up during calls. So may a proxy before it.",
 }
 _OWN_KEY_REFUSED = "Give --upstream-header, or the URL, a key that the server accepts."
 # A proxy says these to everyone while the server is away. Any other status may be meant for one caller.
 GATEWAY_STATUSES = (502, 503, 504)
 # Servers also refuse a caller's key with these.
-_CALLERS_STATUSES = (400, 429)
+_CALLERS_STATUSES = (400, 429, 500)
+_MANY_LOSSES = 3
 
 
 def cause_of(failure: Failure, *, had_endpoint: bool) -> str:
@@ -60,6 +62,8 @@ def fix_for(cause: str, failure: Failure, url: URL, found: URL | None = None) ->
         return _OWN_KEY_REFUSED
     guess = f"{url.origin()}{'' if url.raw_path.endswith('/sse') else base_path(url)}/sse"
     guess = guess if guess != str(url.with_query(None)) else "printed by the server as it starts"
+    if base_path(url) and base_path(url) == url.raw_path.rstrip("/"):  # a prefix, or just a wrong name
+        guess += f" or {url.origin()}/sse"
     return FIXES[cause].format(found=found, guess=guess)
 
 
@@ -71,6 +75,10 @@ class Health:
         self.since: float | None = None
         self.cause = self.error = self.fix = ""  # empty while it works
         self.quiet = False  # somebody else is about to report the outcome
+        self.losses = 0  # streams that ended under calls, since a call was last answered
+        # Hashes of the credentials that it took last, and of those that it has refused since.
+        self._accepted: int | None = None
+        self._refused: int | None = None
         self._clock = clock
         self._label = label
         self._url = url
@@ -89,27 +97,40 @@ class Health:
         if is_news and not self.quiet:
             log.warning("upstream does not work", upstream=self._label, cause=cause, error=self.error, fix=self.fix)
 
+    def handshake_passed(self, credentials: Credentials) -> None:
+        self._accepted, self._refused = hash(credentials), None
+        self.works()
+
     def handshake_failed(self, failure: Failure, credentials: Credentials, *, had_endpoint: bool, others: int) -> None:
         """`others` are the connections that work. What one caller is told says nothing about theirs."""
-        status = failure.data.get("status")
+        status, tried = failure.data.get("status"), hash(credentials)
         if failure.reason in ("unauthorized", "forbidden") or (credentials and status in _CALLERS_STATUSES):
             # It does prove that a server which was away is back.
-            if self.state == "untried" or self.cause in ("unreachable", "untrusted_certificate", "buffering_proxy"):
+            was_away = self.cause in ("unreachable", "untrusted_certificate", "buffering_proxy")
+            refuses_all = self.state == "reachable" and not others and self._refused not in (None, tried)
+            self._refused = tried
+            if self.state == "untried" or was_away or refuses_all:
                 self._move("unconfirmed")
                 self._explain("credentials", failure)
         elif failure.reason.startswith(("upstream_", "reply_")):
-            personal = had_endpoint or status not in (None, *GATEWAY_STATUSES)
-            if not (personal and others) or failure.reason == "upstream_unauthorized":
+            personal = had_endpoint or (status not in (None, *GATEWAY_STATUSES) and tried != self._accepted)
+            if not (personal and others):
                 self.broke(cause_of(failure, had_endpoint=had_endpoint), failure)
 
     def post_failed(self, failure: Failure) -> None:
-        """On a connection that had worked."""
+        """On a connection that had worked. A 504 may only mean that the tool is slow."""
         if failure.reason == "upstream_unauthorized":
             self.broke("credentials", failure)
-        elif failure.reason == "upstream_unreachable" or failure.data.get("status") in GATEWAY_STATUSES:
+        elif failure.reason == "upstream_unreachable" or failure.data.get("status") in (502, 503):
             self.broke("unreachable", failure)
         elif failure.reason in ("upstream_untrusted", "upstream_wants_certificate"):
             self.broke(cause_of(failure, had_endpoint=True), failure)
+
+    def lost_calls(self, failure: Failure) -> None:
+        """A stream has ended with calls in flight."""
+        self.losses += 1
+        if self.losses >= _MANY_LOSSES:
+            self.broke("drops_streams", failure)
 
     def _move(self, state: State) -> None:
         if state != self.state:

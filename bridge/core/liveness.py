@@ -17,6 +17,7 @@ _DEAD_STATUSES = (400, 401, 404, 410, 500, 502, 503)
 _OVERLOAD_STATUSES, _OVERLOAD_SECONDS = (500, 502, 503), 0.5
 # How soon a server that cannot take a cancel drops its stream.
 _CANCEL_KILLS_WITHIN = 0.25
+_PROMPT_SECONDS = 0.5
 _SILENT = "no longer answers on the stream."
 _PING = b'{"jsonrpc":"2.0","id":1,"method":"ping"}'
 
@@ -97,6 +98,17 @@ class LivenessCheck:
                     self._upstream.health.broke("no_answer", failure)
                 self._connection.close(failure)
             done()
+
+
+def report_silence(connection: Connection, timeout: Failure) -> None:
+    """A call has timed out. If the ping that followed gets no prompt answer either, it is not just a slow tool."""
+    heard = connection.heard
+
+    def look() -> None:
+        if connection.checking and connection.heard == heard:
+            connection.upstream.health.broke("no_answer", timeout)
+
+    connection.upstream.clock.after(_PROMPT_SECONDS, look)
 
 
 def forward_cancel(connection: Connection, notice: bytes, ready_again: Callable[[], None]) -> None:

@@ -38,7 +38,13 @@ class Mount:
         if (before.idle_timeout, before.session_ttl) != (settings.idle_timeout, settings.session_ttl):
             self.registry.reset_timers()
         if before.token != settings.token:
-            self.turn_out(lambda caller: caller.token not in (settings.token or ("",)))
+            self.turn_out(lambda caller: not self.admits(caller))
+        if _forwarding(before) != _forwarding(settings):
+            for session in self.registry.sessions.values():
+                session.demand_no_credentials()
+
+    def admits(self, caller: Caller) -> bool:
+        return caller.token in (self.settings.token or ("",))
 
     def turn_out(self, revoked: Callable[[Caller], bool]) -> None:
         """End everything that some callers have, since none of it can be reached without their token."""
@@ -124,3 +130,9 @@ class Mount:
             parked.abandon(failure)
         self.pool.close(failure)
         self.registry.close(failure, for_good=self.retired)
+
+
+def _forwarding(settings: Settings) -> object:
+    """What decides which of a client's credentials the upstream gets to see."""
+    operators = {line.partition(":")[0].strip().lower() for line in settings.upstream_header}
+    return operators, settings.forward_auth, settings.forward_query, settings.forward_header

@@ -122,8 +122,10 @@ class Registry:
             entry.watch()
 
     def end_idle(self, why: str) -> None:
-        for session in [session for session in self.sessions.values() if not session.busy]:
-            self.end(session, why)
+        """A session stays while its client may come back for a result."""
+        for session in list(self.sessions.values()):
+            if not (session.busy or any(stream.unanswered for stream in session.outbox.streams.values())):
+                self.end(session, why)
 
     def release_idle(self) -> None:
         for session in [session for session in self.sessions.values() if session.movable and not session.busy]:

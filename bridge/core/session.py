@@ -109,6 +109,10 @@ class Session:
             return caller
         return structs.replace(caller, credentials=replace(caller.credentials, query=self.caller.credentials.query))
 
+    def demand_no_credentials(self) -> None:
+        """Those that opened it may no longer be passed on. The upstream still judges whatever comes instead."""
+        self._strength = 0
+
     def check_credentials(self, credentials: Credentials, messages: list[Message], done: Confirm) -> GiveUp | None:
         """Changed or stale credentials must satisfy the upstream before they get anything that the session holds."""
         if credentials.strength < self._strength:

@@ -31,7 +31,7 @@ class Tally:
         self.calls: defaultdict[tuple[str, str], Latencies] = defaultdict(Latencies)
         self.drops: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
-        self.failed_early = 0  # the refusals that were not the client's doing, such as a failed handshake
+        self.failed_early = 0  # the refusals that count as failed calls, such as a failed handshake
         self.reconnects = 0
         self.marks: deque[tuple[int, int]] = deque(maxlen=60)  # earlier totals, MARK_SECONDS apart
         self.last_errors: dict[Mishap, tuple[float, int]] = {}  # when each last happened, and how often; oldest first

@@ -109,7 +109,7 @@ class Upstream:
         say = log.warning if failure.status >= 500 else log.info
         say("request refused", upstream=self.label, reason=failure.reason, cause=str(failure))
         if failure.reason != "http_method_not_allowed":  # which is how clients learn what there is
-            self.tally.failed_early += failure.status >= 500 or "status" in failure.data
+            self.tally.failed_early += 1
             self.note_error(client, method, failure.reason, str(failure))
 
     def note_error(self, client: Client | None, method: str, reason: str, text: str) -> None:

@@ -34,6 +34,8 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             with driver:
                 routine = failure.reason == "http_method_not_allowed"
                 client = None if routine else _client(mount, request, exchange)
+                if client:
+                    client.calls += 1
                 mount.upstream.note_refusal(failure, client, messages[0].method if messages else "")
         if exchange and claim and claim.excuse and failure.status >= 500:
             return claim.excuse(exchange, failure)
@@ -60,6 +62,8 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             claim = front(exchange)
             response = None if gate.admits_at_once(exchange, claim) else await gate.admit(exchange, claim)
             if response is None:
+                if not exchange.mount.admits(exchange.caller):  # a reload came while its body did
+                    raise Failure("unauthorized", "the token has just been revoked.")
                 response = await claim.serve(exchange)
         except Failure as failure:
             response = refuse(request, exchange, claim, failure)

@@ -26,6 +26,7 @@ const CAUSES = {
   wrong_endpoint: "The server does not take messages where it says it does.",
   handshake: "The server does not finish the handshake.",
   no_answer: "The server does not answer.",
+  drops_streams: "The server keeps ending its stream during calls.",
 };
 const TRANSPORTS = {
   "streamable-http": "/mcp",

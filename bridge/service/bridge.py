@@ -1,6 +1,7 @@
 """The one object for the process."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import fields, replace
@@ -68,6 +69,7 @@ class Bridge:
         added = [name for name in by_name if name not in kept]
         clients = [UpstreamClient(Upstream(self.core, name, by_name[name]), trusts[name]) for name in added]
         retired = [mount for name, mount in self.mounts.items() if name not in kept]
+        revoked = set(self.settings.token) - set(settings.token)
         self.settings, self.mounts = settings, dict(kept)
         self.retired += retired
         self._choose_observers()
@@ -75,8 +77,8 @@ class Bridge:
             self.core.configure(settings)
             for mount in self.retired:
                 mount.retired = True
-                successor = by_name.get(mount.upstream.name)  # whose tokens hold from now on
-                mount.configure(replace(mount.settings, token=successor.token) if successor else mount.settings)
+                tokens = _tokens_while_draining(mount.settings, by_name.get(mount.upstream.name), revoked)
+                mount.configure(replace(mount.settings, token=tokens))
             for name, mount in kept.items():
                 mount.configure(by_name[name])
                 self.executor.clients[mount.upstream].configure(trusts[name])
@@ -93,7 +95,7 @@ class Bridge:
         def busy() -> bool:
             with self.driver:
                 mount.registry.end_idle("its upstream was removed or replaced")
-            return mount.busy
+            return mount.busy or bool(mount.registry.sessions)
 
         await _wait_while(busy, self.settings.drain_timeout)
         with self.driver:
@@ -177,6 +179,13 @@ async def borrowed(driver: Driver, mount: Mount, loan: Loan) -> AsyncIterator[La
     finally:
         with driver:
             mount.pool.give_back(loan)
+
+
+def _tokens_while_draining(own: Settings, successor: Settings | None, revoked: set[str]) -> tuple[str, ...]:
+    if successor or not own.token:
+        return (successor or own).token
+    # Without any token it would be open to all, so it gets one that nobody has.
+    return tuple(token for token in own.token if token not in revoked) or (secrets.token_hex(),)
 
 
 def _store(settings: Settings) -> Store:

@@ -1,6 +1,7 @@
 """SIGHUP, sent to the installed command."""
 
 import asyncio
+import json
 import signal
 import ssl
 
@@ -89,6 +90,52 @@ async def test_a_revoked_token_gets_401_and_its_streams_end(old, serve, http, tm
     await until(lambda: old.open_peers == old.peers[:1])
     await old.peers[0].log("still here")
     assert (await kept_stream.next())["params"]["data"] == "still here"
+
+
+async def test_a_token_that_is_revoked_during_an_upload_gets_nothing_done(old, serve, http):
+    process, started, go_on = serve(f'url = "{old.url}"\ntoken = "revoked"'), asyncio.Event(), asyncio.Event()
+
+    async def body():
+        yield b" "
+        started.set()
+        await go_on.wait()
+        yield json.dumps(hello()).encode()
+
+    pending = asyncio.ensure_future(http.post(process.url, data=body(), headers=REVOKED))
+    await started.wait()
+    await http.get(process.base + "/health")
+    await process.reload(f'url = "{old.url}"\ntoken = "kept"')
+    go_on.set()
+    assert ((await pending).status, old.peers) == (401, [])
+
+
+async def test_a_removed_upstream_honours_a_revocation_too(old, other, serve, http):
+    process = serve(f'token = "revoked"\nurl = "{other.url}"\n[upstreams.a]\nurl = "{old.url}"')
+    pending = (await Client(http, process.base + "/a/mcp", REVOKED).initialize()).start(tool("slow"))
+    await old.next()
+    await process.reload(f'token = "kept"\nurl = "{other.url}"')
+    assert "revoked" in (await (await pending).next())["error"]["message"]
+
+
+async def test_a_session_goes_on_when_the_operators_key_replaces_its_own(old, serve, http):
+    process = serve(f'url = "{old.url}"')
+    client = await Client(http, process.url, {"X-API-Key": "own"}).initialize()
+    await process.reload(f'url = "{old.url}"\nupstream_header = "X-API-Key: shared"')
+    assert (await client.result("count"), old.posts[-1].headers["X-API-Key"]) == ({"count": 1}, "shared")
+
+
+async def test_a_result_can_still_be_fetched_from_an_upstream_that_drains(old, other, serve, http):
+    process = serve(f'url = "{old.url}"')
+    client = await Client(http, process.url).initialize()
+    pending = client.start(tool("slow", token=1))
+    peer, call = await old.next()
+    await peer.progress(call)
+    await (reply := await pending).next()
+    reply.cut()
+    await http.get(process.base + "/health")
+    await peer.reply(call, {"done": True})
+    await process.reload(f'url = "{other.url}"')
+    assert (await (await client.listen(reply.last_id)).next())["result"] == {"done": True}
 
 
 @pytest.mark.parametrize("change", ["url", "modes", "removed"])

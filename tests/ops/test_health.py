@@ -57,10 +57,40 @@ async def test_a_fault_that_begins_under_an_open_connection_shows_too(old, embed
 
     old.on_post = on_post
     assert "error" in await client.ask(tool("count"))
+    await until(lambda: bridge.upstream.health.cause)
     assert (await told(bridge))["cause"] == cause
     mended.set()
     await client.result("count")
     assert (await told(bridge))["up"] == [1]
+
+
+async def test_a_path_that_breaks_shows_although_an_older_connection_lives(old, embed):
+    bridge = await embed()
+    await bridge.session()
+    old.sse_path = "/moved"
+    await bridge.client().ask(hello())
+    assert (await told(bridge))["cause"] == "wrong_path"
+
+
+async def test_a_server_that_drops_its_stream_at_every_call_shows(old, embed):
+    bridge, causes = await embed(), []
+    client = await bridge.session()
+    for _ in range(3):
+        pending = client.start(tool("crash"))
+        (await old.next())[0].cut()
+        await (await pending).all()
+        causes.append((await told(bridge))["cause"])
+    assert causes == [None, None, "drops_streams"]
+
+
+async def test_a_server_that_comes_to_refuse_everyone_is_no_longer_said_to_work(old, embed):
+    bridge, states = await embed(), []
+    await (await bridge.session({"X-API-Key": "a"})).send("DELETE")
+    old.on_get = lambda _: asyncio.sleep(0, web.Response(status=401))
+    for key in "aab":
+        await bridge.client({"X-API-Key": key}).ask(hello())
+        states.append((await told(bridge))["state"])
+    assert states == ["reachable", "reachable", "unconfirmed"]
 
 
 async def test_a_slow_tool_is_an_error_but_no_outage(old, embed):
@@ -69,7 +99,7 @@ async def test_a_slow_tool_is_an_error_but_no_outage(old, embed):
     assert {"state": "reachable", "errors": 1}.items() <= (await told(bridge)).items()
 
 
-@pytest.mark.parametrize("status", [400, 401, 403, 429])
+@pytest.mark.parametrize("status", [400, 401, 403, 429, 500])
 async def test_one_clients_bad_credentials_do_not_mark_it_down(old, embed, status):
     async def on_get(request):
         return None if request.headers["X-API-Key"] == "good" else web.Response(status=status)
