@@ -7,7 +7,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY bridge bridge
 RUN python3 -m venv /opt/bridge \
- && /opt/bridge/bin/pip install --constraint constraints.txt ".[redis]" \
+ && /opt/bridge/bin/pip install --constraint constraints.txt ".[otel,redis]" \
  && /opt/bridge/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE_IMAGE}

@@ -104,8 +104,13 @@ class Settings:
     session_ttl: float = _setting(86400, "Time", "An unused session ends.", own=True)
     keepalive: float = _setting(15, "Time", "Longest silence on a client's stream.", own=True)
 
-    store: str | None = _setting(None, "Replicas", "redis:// or rediss:// URL of the store that replicas share.")
-    advertise: str | None = _setting(None, "Replicas", "The URL at which other replicas reach this one.")
+    store: str | None = _setting(
+        None, "Store", "A redis:// or rediss:// URL that replicas share, or `memory` to keep sessions nowhere."
+    )
+    state_dir: str | None = _setting(
+        None, "Store", "Where sessions are kept without --store. Default: mcp-sse-bridge in XDG_STATE_HOME."
+    )
+    advertise: str | None = _setting(None, "Store", "The URL at which other replicas reach this one.")
 
     # By name, each with its `url` and any settings of its own.
     upstreams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -121,7 +126,7 @@ class Settings:
             raise UsageError("--tls-key needs --tls-cert")
         if self.upstream_key and not self.upstream_cert:
             raise UsageError("--upstream-key needs --upstream-cert")
-        if self.store and self.sharing == "single" and self.url:
+        if self.replicated and self.sharing == "single" and self.url:
             raise UsageError("--sharing single keeps one connection, which replicas (--store) cannot share")
 
     @property
@@ -129,6 +134,10 @@ class Settings:
         if not self.public_url:
             return None
         return str(URL(self.public_url).with_user(None).with_query(None)).rstrip("/").removesuffix("/mcp")
+
+    @property
+    def replicated(self) -> bool:
+        return self.store not in (None, "memory")
 
     @property
     def knows_clients(self) -> bool:
@@ -154,6 +163,7 @@ class Settings:
         if not found:
             raise UsageError(
                 "no upstream: give the old server's SSE URL, such as http://localhost:8000/sse, or --config"
+                ", or run `mcp-sse-bridge migrate`"
             )
         return found
 
@@ -178,8 +188,8 @@ def _problem(name: str, content: Any) -> str | None:
         return None if least <= content < 1e15 else "must be a positive number"
     if name == "host" and not _is_web_url(f"http://[{content}]" if ":" in content else f"http://{content}"):
         return "must be an address or a host name"
-    if name == "store" and not content.startswith(("redis://", "rediss://")):
-        return "must be a redis:// or rediss:// URL"
+    if name == "store" and content != "memory" and not content.startswith(("redis://", "rediss://")):
+        return "must be a redis:// or rediss:// URL, or `memory`"
     if name.endswith(("url", "advertise")) and not _is_web_url(content):
         return "must be an http:// or https:// URL, such as http://localhost:8000/sse"
     if name == "upstream_header" and not all(

@@ -14,6 +14,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.command)
 
 
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """The command reads no settings of the user's, and leaves no sessions with them."""
+    for kind in ("CONFIG", "STATE"):
+        monkeypatch.setenv(f"XDG_{kind}_HOME", str(tmp_path / kind.lower()))
+
+
 @pytest.fixture
 def spawn(tmp_path):
     """spawn(*args, port=, env=, cwd=) starts a process that ends with the test."""

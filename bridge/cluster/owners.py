@@ -91,7 +91,7 @@ class Owners:
         if first_choice and (session := await self._open(session_id, opens)):
             return session
         try:
-            record = await store.look_up(key)
+            record = await store.look_up(key, exchange.mount.settings)
         except Failure as failure:
             if failure.reason == "store_settling":
                 return await self.at_maker(session_id) if opens else None

@@ -208,7 +208,7 @@ class RedisStore(Store):
         peer = self._live.get(self._owners.get(key, ""))
         return peer if peer and not peer.draining else None
 
-    async def look_up(self, key: str) -> Record | None:
+    async def look_up(self, key: str, settings: Settings) -> Record | None:
         self._owners.pop(key, None)
         deleted = key in self._unwritten and self._unwritten[key][1] == "forget"
         fields, complete = await self._run("look_up", key)

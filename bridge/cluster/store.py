@@ -61,7 +61,7 @@ class Store:
     def known_owner(self, key: str) -> Peer | None:
         return None
 
-    async def look_up(self, key: str) -> Record | None:
+    async def look_up(self, key: str, settings: Settings) -> Record | None:
         """None only if the session surely does not exist."""
         return None
 

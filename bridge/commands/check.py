@@ -69,7 +69,7 @@ async def check_all(settings: Settings, as_json: bool) -> bool:
 
 
 async def _check(settings: Settings, *, quiet: bool, with_command: bool = True) -> Report:
-    bridge = Bridge(replace(settings, upstreams={}, store=None, request_timeout=settings.connect_timeout))
+    bridge = Bridge(replace(settings, upstreams={}, store="memory", request_timeout=settings.connect_timeout))
     mount = bridge.mounts[""]
     client = bridge.executor.clients[mount.upstream]
     report: Report = {"url": mount.upstream.shown, "ok": False}

@@ -144,12 +144,17 @@ def _curl(base: str, settings: Settings) -> str:
     return f'{intro}:\n    curl -sN -H "{session}" {post("tools/call", call)}'
 
 
-async def demo(load: Callable[[], Settings]) -> None:
+async def demo(load: Callable[..., Settings]) -> None:
     runner = web.AppRunner(_old_server(), handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}/sse"
-        await serve(lambda: replace(load(), url=url), _curl)
+
+        def settings() -> Settings:
+            given = load(user_file=False)
+            return replace(given, url=url, store=given.store or "memory")  # its server has a new URL each time
+
+        await serve(settings, _curl)
     finally:
         await runner.cleanup()

@@ -7,13 +7,15 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from bridge import logs
 from bridge.app import BRIDGE, create_app
-from bridge.commands import sources
+from bridge.commands import places, sources
 from bridge.commands.diagnosis import try_once
 from bridge.commands.listener import Listener
 from bridge.commands.reload import Reloader, warn_if_open
@@ -51,6 +53,7 @@ def _fill_standard_descriptors() -> None:
 
 async def serve(load: Callable[[], Settings], epilogue: Epilogue | None = None) -> None:
     """`load` gathers the settings, at the start and again at each SIGHUP."""
+    load = partial(_with_state_folder, load)
     settings = load()
     stops, reloads = _catch_signals()
     logs.configure(settings.log_level, settings.log_format)
@@ -81,6 +84,12 @@ async def serve(load: Callable[[], Settings], epilogue: Epilogue | None = None) 
         await asyncio.gather(*ended)  # a fault in the drain must not pass for a clean exit
     finally:
         await runner.cleanup()
+
+
+def _with_state_folder(load: Callable[[], Settings]) -> Settings:
+    """The command keeps sessions by default, unlike `create_app`. A user without a home folder has no default."""
+    settings, folder = load(), places.state_folder()
+    return settings if settings.state_dir or not folder.is_absolute() else replace(settings, state_dir=str(folder))
 
 
 async def _shut_down(bridge: Bridge, listener: Listener) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
+from bridge.commands import places
 from bridge.errors import UsageError
 from bridge.settings import Settings, check, parse_size
 
@@ -18,14 +19,17 @@ PREFIX = "MCPBRIDGE_"
 FIELDS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 # The SDKs' names for two settings.
 SHORTHANDS = {"stateless": ("sessions", "never"), "json_response": ("reply", "json")}
-_PATHS = ("tls_cert", "tls_key", "upstream_ca", "upstream_cert", "upstream_key")
+_PATHS = ("tls_cert", "tls_key", "upstream_ca", "upstream_cert", "upstream_key", "state_dir")
 
 
-def load(flags: Mapping[str, Any], config: str | None = None) -> Settings:
+def load(flags: Mapping[str, Any], config: str | None = None, *, user_file: bool = True) -> Settings:
+    """With `user_file`, the user's own file is read if nothing else names an upstream."""
     config = config or os.environ.get(PREFIX + "CONFIG")
-    from_file = _file(Path(config)) if config else {}
     from_flags = _converted(flags, lambda name: "the URL" if name == "url" else "--" + name.replace("_", "-"))
-    return Settings(**{**from_file, **_environment(), **from_flags})
+    given = {**_environment(), **from_flags}
+    if user_file and not (config or "url" in given) and os.path.exists(places.user_file()):
+        config = str(places.user_file())
+    return Settings(**{**(_file(Path(config)) if config else {}), **given})
 
 
 def unknown_variables() -> dict[str, str]:
@@ -96,7 +100,10 @@ def _table(path: Path, place: str, table: dict[str, Any], known: Iterable[str]) 
         if key not in known:
             raise UsageError(f"{source(key)} is not a setting. Did you mean {_nearest(key.lower(), known)}?")
     values = _converted({key: _expanded(content, source(key), path.parent) for key, content in table.items()}, source)
-    return {key: str(path.parent / content) if key in _PATHS else content for key, content in values.items()}
+    return {
+        key: str(path.parent / os.path.expanduser(content)) if key in _PATHS else content
+        for key, content in values.items()
+    }
 
 
 def _expanded(content: Any, source: str, folder: Path) -> Any:

@@ -130,9 +130,8 @@ class CookieSession(Session):
         if not self._sockets and replied_at is not None and self.upstream.clock.now - replied_at < _OWN_CLOSE_SECONDS:
             self.seems_to_have_left(_NEW_SOCKET_SECONDS)
 
-    def restore(self, record: Record, caller: Caller, *, new: bool = False) -> None:
-        super().restore(record, caller, new=new)
-        self.conversation.setup.subscriptions.clear()  # its client must listen anew in any case
+    def _restore_setup(self, level: str, subscriptions: dict[str, bytes]) -> None:
+        super()._restore_setup(level, {})  # its client must listen anew in any case
 
     def _join_conversation(self, initialize_params: bytes, caller: Caller) -> None:
         make = partial(Lane, self.upstream, [], Setup(initialize_params), caller, common=False)

@@ -306,7 +306,7 @@ class Session:
             created=self.created,
             level=setup.level,
             hello=setup.initialize_params if self.revision else b"",
-            subscriptions=b"\n".join(setup.subscriptions.values()),
+            subscriptions=b"\n".join(self._subscriptions()),
         )
 
     def restore(self, record: Record, caller: Caller, *, new: bool = False) -> None:
@@ -317,9 +317,14 @@ class Session:
         self.outbox.epoch = record.epoch
         self._join_conversation(record.hello, caller)
         self.conversation.had_connection |= not new
-        self.conversation.setup.level = record.level
-        self.conversation.setup.subscriptions = {rawjson.text(uri): uri for uri in record.subscriptions.splitlines()}
+        self._restore_setup(record.level, {rawjson.text(uri): uri for uri in record.subscriptions.splitlines()})
         self._introduce("session opened" if new else "session adopted", epoch=record.epoch)
+
+    def _subscriptions(self) -> list[bytes]:
+        return list(self.conversation.setup.subscriptions.values())
+
+    def _restore_setup(self, level: str, subscriptions: dict[str, bytes]) -> None:
+        self.conversation.setup.level, self.conversation.setup.subscriptions = level, subscriptions
 
 
 class _Reply:

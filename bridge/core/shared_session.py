@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 
+from msgspec import Raw
+
 from bridge.core.call import Call
 from bridge.core.caller import Caller
+from bridge.core.connection import ignore
 from bridge.core.handshake import Greeting
 from bridge.core.pool import Pool
 from bridge.core.session import Keeper, Session
@@ -34,6 +37,18 @@ class SharedSession(Session):
         self._lane = self._pool.common_lane(caller)
         self._lane.watchers[self], self._lane.last_used = None, self.upstream.clock.now
         self.conversation = self._lane.conversation
+
+    def _subscriptions(self) -> list[bytes]:
+        return [spelled for uri, spelled in self.conversation.setup.subscriptions.items() if uri in self.uris]
+
+    def _restore_setup(self, level: str, subscriptions: dict[str, bytes]) -> None:
+        """The connection may be open already, with the subscriptions of others."""
+        self.uris = set(subscriptions)
+        for uri in subscriptions.keys() - self.conversation.setup.subscriptions.keys():
+            if self.conversation.connection or self.conversation.connecting:
+                self._lane.subscribe(Raw(subscriptions[uri]), self.conversation.credentials, ignore)
+            else:
+                self.conversation.setup.subscriptions[uri] = subscriptions[uri]
 
     def _offer(self, greeting: Greeting) -> Mapping[str, object]:
         return {**greeting.members, "capabilities": stateless.deliverable(greeting.members, logs=False)}

@@ -29,7 +29,7 @@ class Guard:
         self._hosts = {_host(host) for host in (*settings.allow_host, settings.public_url, settings.advertise) if host}
         self._checks_host = is_loopback(settings.host) and "*" not in settings.allow_host
         self._good_host: str | None = None
-        self._may_be_local = is_loopback(settings.host) and not (self._hosts or settings.store)
+        self._may_be_local = is_loopback(settings.host) and not (self._hosts or settings.replicated)
 
         forwards = settings.sharing != "single"
         names = {

@@ -189,7 +189,11 @@ def _tokens_while_draining(own: Settings, successor: Settings | None, revoked: s
 
 
 def _store(settings: Settings) -> Store:
-    if not settings.store:
+    if not settings.store and settings.state_dir and settings.port:  # no client finds a free port again
+        from bridge.cluster.sqlite_store import SqliteStore
+
+        return SqliteStore(settings.state_dir, settings.port)
+    if not settings.replicated:
         return Store()
     try:
         from bridge.cluster.redis_store import RedisStore

@@ -83,7 +83,7 @@ async def learn_challenge(client: UpstreamClient) -> None:
     that has one open does not ask.
     """
     upstream, settings = client.upstream, client.upstream.settings
-    if client.challenge is not None or settings.sharing == "single" or (upstream.connected and not settings.store):
+    if client.challenge is not None or settings.sharing == "single" or (upstream.connected and not settings.replicated):
         return
     headers = {**client.headers, "Accept": "text/event-stream"}
     timeout = aiohttp.ClientTimeout(total=settings.connect_timeout)

@@ -104,6 +104,22 @@ async def observed(lab):
     return await take_turns(contenders, "plain", rounds=41)
 
 
+async def stored(lab):
+    """The cost of the embedded store, as a ratio to `--store memory`."""
+    url = lab.server().url
+    subjects = {"memory": lab.bridge("ours", url, "--store", "memory"), "embedded": lab.bridge("ours", url)}
+    contenders = {name: ([subject], await clients(subject.port)) for name, subject in subjects.items()}
+    calls, opening = await take_turns(contenders, "memory", rounds=41), {name: [] for name in subjects}
+    for _ in range(21):
+        for name, subject in subjects.items():
+            before = subject.cpu()
+            for client in await clients(subject.port, 100):
+                client.close()
+            await asyncio.sleep(0.3)  # so that the write is counted
+            opening[name].append((subject.cpu() - before) * 10)
+    return {"a call": calls["embedded"], "opening a session": compare(opening["embedded"], opening["memory"])}
+
+
 async def large(lab):
     contenders = await contest(lab, ["floor", "ours", *OTHERS], ["modern"], 2, size=8 * MIB)
     return await take_turns(contenders, "floor", rounds=9)
@@ -251,22 +267,8 @@ async def conformance(lab):
     return found
 
 
-PARTS = [
-    latency,
-    relay,
-    dormant,
-    large,
-    conformance,
-    small,
-    against_release,
-    observed,
-    growth,
-    idle,
-    crowd,
-    start,
-    soak,
-]
-PARTS += [bad_neighbour, outage]
+PARTS = [latency, relay, dormant, large, conformance, small, against_release, observed, stored, growth, idle, crowd]
+PARTS += [start, soak, bad_neighbour, outage]
 
 
 async def main():

@@ -59,6 +59,7 @@ class Lab(ExitStack):
 
     def spawn(self, port, *args, env=None):
         quiet = {"FASTMCP_CHECK_FOR_UPDATES": "off", "MCP_REMOTE_CONFIG_DIR": str(self.folder)}
+        quiet["XDG_STATE_HOME"] = str(self.folder)
         subject = Subject(
             args, self.folder / f"{port}.log", port=port, env=quiet | (env or {}), cwd=self.folder
         ).start()

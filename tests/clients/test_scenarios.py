@@ -5,6 +5,7 @@ A client that speaks SSE also runs each scenario directly against the server, wi
 
 import asyncio
 import re
+import signal
 
 import pytest
 
@@ -127,3 +128,16 @@ async def test_the_cause_is_shown_when_the_upstream_has_just_died(launch, bridge
     newcomer, result = await asyncio.gather(launch(kind, url), running.call("count"))
     assert CAUSE in result
     assert await newcomer.reports(CAUSE)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("flags", [(), ("--store", "memory")], ids=["no flag", "no store"])
+async def test_a_client_that_cannot_recover_from_a_404_outlives_a_restart(launch, server, bridge, number, flags):
+    """Without the store it fails, which shows that the client does depend on it."""
+    process = bridge(server.url, *flags)
+    client = await launch(GeminiCli, process.url)
+    await asyncio.sleep(1)  # the time by which a record is promised to be safe
+    process.signal(number)
+    await asyncio.to_thread(process.popen.wait, 40)
+    process.start()
+    assert (value(await client.call("count")) == "1") is not bool(flags)

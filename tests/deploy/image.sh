@@ -45,7 +45,8 @@ import tomllib
 with open("pyproject.toml", "rb") as file:
     top = tomllib.load(file)
 project = top["project"]
-print(*top["build-system"]["requires"], *project["dependencies"], *project["optional-dependencies"]["redis"], sep="\n")
+print(*top["build-system"]["requires"], *project["dependencies"], sep="\n")
+print(*project["optional-dependencies"]["otel"], *project["optional-dependencies"]["redis"], sep="\n")
 PYTHON
 .venv/bin/python -m pip --quiet --disable-pip-version-check download --dest "$work/wheels" \
   --python-version "$version" --only-binary :all: -c constraints.txt -r "$work/requirements.txt" \

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,9 +16,12 @@ from tests.support.browser import log_in, tab
 from tests.support.client import Client, hello, tool, until
 from tests.support.processes import ROOT, free_port
 
+_SYSTEM_FOLDERS = ("etc", "home", "opt", "root", "tmp", "usr", "var")
+
 
 def inside(command, env=None, options=()):
-    variables = [f"--env={name}={content}" for name, content in (env or {}).items()]
+    env = {"XDG_STATE_HOME": "", **(env or {})}  # and not that of the test
+    variables = [f"--env={name}={content}" for name, content in env.items()]
     return ["buildah", "run", *variables, *options, os.environ["BRIDGE_CONTAINER"], "--", *command]
 
 
@@ -70,6 +74,16 @@ async def test_it_serves_a_call_as_non_root(run_image, http):
     client = await Client(http, running.base + "/mcp", {"Authorization": "Bearer the-token"}).initialize()
     assert await client.result("echo", {"from": "the image"}) == {"from": "the image"}
     assert {*running.bridge.uids(), *running.bridge.gids()} == {10001}
+
+
+async def test_it_serves_with_a_read_only_root(run_image, http):
+    """Run as root, so that the read-only mount, and not a permission, is what stops the store."""
+    root = subprocess.check_output(["buildah", "mount", os.environ["BRIDGE_CONTAINER"]], text=True).strip()
+    mounts = [f"--volume={path}:/{path.name}:ro" for path in Path(root).iterdir() if path.name in _SYSTEM_FOLDERS]
+    running = run_image(["--user=0", *mounts])
+    client = await Client(http, running.base + "/mcp", {"Authorization": "Bearer the-token"}).initialize()
+    assert await client.result("count") == {"count": 1}
+    assert running.output.count("Read-only file system") == 1
 
 
 async def test_the_status_page_works_in_a_browser(run_image, http):

@@ -1,0 +1,190 @@
+"""The embedded store: session records in a SQLite file, so that a lone bridge's sessions outlive its restarts."""
+
+import asyncio
+import hashlib
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from bridge.cluster.store import Store
+from bridge.core.clients import STREAMABLE
+from bridge.core.record import RECORD_VERSION, Record
+from bridge.core.registry import Write
+from bridge.core.session import Session
+from bridge.logs import log
+from bridge.settings import Settings
+
+T = TypeVar("T")
+Row = tuple[str, str, int, float, bytes]
+
+SCHEMA_VERSION = 1
+_SCHEMA = f"""
+    PRAGMA journal_mode = WAL;
+    CREATE TABLE IF NOT EXISTS sessions (
+        key TEXT PRIMARY KEY, server TEXT NOT NULL, epoch INTEGER NOT NULL, expires REAL NOT NULL, record BLOB NOT NULL
+    );
+    PRAGMA user_version = {SCHEMA_VERSION};
+"""
+# The process before this one may still be writing its last records, and must not undo an adoption.
+_SAVE = """
+    INSERT INTO sessions VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE
+    SET epoch = excluded.epoch, expires = excluded.expires, record = excluded.record WHERE excluded.epoch >= epoch
+"""
+# Changes are gathered for this long, and then written together.
+_BATCH_SECONDS = 0.2
+_BATCH = 1000
+# The last is what a file without the table gives.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class SqliteStore(Store):
+    """One file for each port. Only one thread touches it, and no request waits for a write.
+
+    If the file cannot be used, this says so once and becomes the memory store.
+    """
+
+    def __init__(self, folder: str, port: int) -> None:
+        super().__init__()
+        self._path = Path(folder, f"sessions-{port}.sqlite")
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._database: sqlite3.Connection | None = None
+        self._usable = True
+        self._unwritten: dict[str, Session | None] = {}  # by key; None for one that has ended
+        self._writer: asyncio.Task[None] | None = None
+        self._closing = asyncio.Event()
+
+    async def start(self, owned: Callable[[], Iterable[Session]], let_go: Callable[[Session], None]) -> None:
+        self._owned = owned
+        await self._run(lambda file: file.execute("DELETE FROM sessions WHERE expires < ?", [time.time()]).rowcount)
+
+    def write(self, order: Write) -> None:
+        super().write(order)
+        ended = order.action == "forget" or (order.action == "save" and order.session.outbox.closed)
+        self._write_later(order.session, ended=ended)
+
+    async def look_up(self, key: str, settings: Settings) -> Record | None:
+        query = "SELECT record FROM sessions WHERE key = ? AND server = ? AND expires > ?"
+        wanted = key, _server(settings), time.time()
+        row = None if self._has_ended(key) else await self._run(lambda file: file.execute(query, wanted).fetchone())
+        if row is None or self._has_ended(key):
+            return None
+        try:
+            record = msgspec.json.decode(row[0], type=Record)
+        except (msgspec.DecodeError, TypeError, ValueError):
+            return None
+        return record if record.version == RECORD_VERSION else None
+
+    async def adopt(self, key: str, record: Record) -> Record | None:
+        return msgspec.structs.replace(record, epoch=record.epoch + 1)
+
+    async def close(self) -> None:
+        self._closing.set()
+        if self._writer:
+            await self._writer
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
+        self._usable = False
+        self._thread.shutdown()
+
+    def _has_ended(self, key: str) -> bool:
+        return key in self._unwritten and self._unwritten[key] is None
+
+    def _write_later(self, session: Session, *, ended: bool = False) -> None:
+        # A session on /sse ends with its stream, and an unknown cookie opens a new one anyway.
+        if self._usable and session.transport == STREAMABLE and session.revision:
+            self._unwritten[session.key] = None if ended else session
+            self._writer = self._writer or asyncio.create_task(self._write())
+
+    async def _write(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_BATCH_SECONDS):
+                await self._closing.wait()
+        try:
+            while batch := dict(islice(self._unwritten.items(), _BATCH)):
+                # A save may be asked for again meanwhile. An end stays listed until it is written, for `look_up`.
+                rows = [_row(session) for key in batch if batch[key] and (session := self._unwritten.pop(key))]
+                ended = [(key,) for key, session in batch.items() if session is None]
+                await self._run(partial(_store, rows, ended))
+                for (key,) in ended:
+                    del self._unwritten[key]
+        finally:
+            self._writer = None
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
+        """None if the file cannot be used."""
+        loop = asyncio.get_running_loop()
+        try:
+            if not self._usable:
+                return None
+            outcome, replaced = await loop.run_in_executor(self._thread, self._attempt, work)
+        except (OSError, sqlite3.Error) as error:
+            if self._usable:
+                cause = error.strerror if isinstance(error, OSError) else str(error)
+                text = "sessions will not outlive a restart: set --state-dir to a writable folder, or --store memory"
+                log.warning(text, file=str(self._path), cause=cause)
+            self._usable = False
+            return None
+        for session in self._owned() if replaced else ():
+            self._write_later(session)
+        return outcome
+
+    # In the thread.
+
+    def _attempt(self, work: Callable[[sqlite3.Connection], T]) -> tuple[T, bool]:
+        """Also says whether the file was damaged, and is now a new one."""
+        try:
+            with self._connect() as database:
+                return work(database), False
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _DAMAGE:
+                raise
+            self._disconnect()
+            for suffix in ("-wal", "-shm"):
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+            aside = self._path.replace(self._path.with_suffix(".damaged"))
+            log.warning("the file of sessions is damaged, and was set aside", file=str(aside), cause=str(error))
+        with self._connect() as database:
+            return work(database), True
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite gives its other files this mode too
+            self._database = sqlite3.connect(self._path)
+            self._database.execute("PRAGMA synchronous = NORMAL")  # a power cut may lose records, but not the file
+            (version,) = self._database.execute("PRAGMA user_version").fetchone()
+            if version > SCHEMA_VERSION:
+                raise sqlite3.NotSupportedError(f"it has version {version}, and this bridge reads {SCHEMA_VERSION}")
+            if not version:
+                self._database.executescript(_SCHEMA)
+        return self._database
+
+    def _disconnect(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+
+def _server(settings: Settings) -> str:
+    """A session goes on only at the server that it was opened with. The URL may hold a secret."""
+    return hashlib.sha256(ascii((settings.url, settings.sharing == "single")).encode()).hexdigest()[:32]
+
+
+def _row(session: Session) -> Row:
+    record, upstream = session.record(), session.upstream
+    # The record is renewed in the first half of the surplus.
+    expires = session.last_used + upstream.clock.unix_offset + upstream.settings.session_ttl * 1.5
+    return session.key, _server(upstream.settings), record.epoch, expires, msgspec.json.encode(record)
+
+
+def _store(rows: list[Row], ended: list[tuple[str]], database: sqlite3.Connection) -> None:
+    database.executemany(_SAVE, rows)
+    database.executemany("DELETE FROM sessions WHERE key = ?", ended)
