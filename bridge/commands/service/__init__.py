@@ -1,0 +1,211 @@
+"""`service install`, `uninstall` and `status`: the bridge as a service that starts when its user logs in."""
+
+import http.client
+import json
+import math
+import os
+import shlex
+import ssl
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from yarl import URL
+
+from bridge.commands.places import user_file
+from bridge.commands.service import managers, preflight
+from bridge.commands.service.managers import Manager, own_job
+from bridge.errors import UsageError
+from bridge.settings import Settings
+
+_START_SECONDS = 30
+_REPLY_SECONDS = 3
+_EXIT_SECONDS = 10  # after the drain, to close the port and flush the log
+
+
+def install() -> None:
+    """Returns only once the bridge answers. A first installation that fails is taken back."""
+    if not user_file().exists():
+        raise UsageError(f"{user_file()} does not exist. Run `mcp-sse-bridge migrate --write` first.")
+    manager, inherited = _reach_manager()
+    if manager.file.is_char_device():  # a link to /dev/null
+        raise UsageError(f"the service is masked. Remove {manager.file} first.")
+    job = manager.job()
+    if job.source and not manager.owns(job):
+        raise UsageError(f"a service of this name is already defined in {job.source}. Remove that one first.")
+    variables = preflight.carried_variables()
+    preflight.check_writable(*managers.command(), *variables.values())
+    environment = {**inherited, **variables}
+    settings = preflight.settings_under(environment)
+    preflight.check_installation(environment)
+    for warning in preflight.warnings(environment):
+        print(f"Warning: {warning}", file=sys.stderr)
+
+    # Nothing reads this. A reload cannot change the address, so a new one has to show as a new definition.
+    variables["MCP_SSE_BRIDGE_ADDRESS"] = f"{settings.host}:{settings.port}"
+    definition = manager.definition(variables, math.ceil(settings.drain_timeout) + _EXIT_SECONDS)
+    try:
+        if job.running and _holds(manager.file, definition) and _answers(settings):
+            manager.enable()
+            print("The service is already installed and running.")
+        else:
+            if job.source:
+                manager.stop()
+            _set_up(manager, definition, settings)
+            print("The service is running, and will start when you log in.")
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename or manager.file}: {error.strerror}") from None
+    _show("Definition", manager.file)
+    if copied := preflight.network_variables():
+        _show("Copied", f"{', '.join(copied)}, from this shell. Install again when they change.")
+    _show("Status page", _page(settings))
+    _show("Log", manager.log)
+
+
+def uninstall() -> None:
+    manager = managers.for_this_system()
+    if not manager or not (os.path.lexists(manager.file) or own_job(manager).source):
+        print("The service is not installed.")
+        return
+    known = own_job(manager).source
+    if known:
+        manager.stop()
+    try:
+        manager.remove()
+    except OSError as error:
+        raise UsageError(f"cannot remove {error.filename}: {error.strerror}") from None
+    print("The service is stopped and removed." if known else f"Removed {manager.file}. No running service was found.")
+    print(f"{user_file()} stays. Clients that point at the bridge need it running, or `mcp-sse-bridge migrate --undo`.")
+
+
+def status() -> int:
+    """The exit status: 0 if the service runs and answers, else 1."""
+    manager = managers.for_this_system()
+    if not manager or not manager.file.exists():
+        print("The service is not installed. Run `mcp-sse-bridge service install`.")
+        return 1
+    running = own_job(manager).running
+    print(f"The service is installed{' and running.' if running else ', but not running.'}")
+    _show("Definition", manager.file)
+    _show("Log", manager.log)
+    try:
+        settings = preflight.settings_under({**manager.environment(), **preflight.carried_variables()})
+    except UsageError as error:
+        _show("Problem", error)
+        return 1
+    _show("Status page", _page(settings))
+    if not (running and _answers(settings)):
+        problem = "It does not answer there" if running else "The log may say why it stopped"
+        _show("Problem", f"{problem}. `mcp-sse-bridge service install` starts it anew.")
+        return 1
+    listing = _get(settings, "/sessions?limit=0", settings.admin_token)
+    if not listing:
+        _show("Upstreams", "unknown. Unless the bridge is purely local, /sessions needs `admin_token` in its file.")
+    for upstream in listing.get("upstreams", ()):
+        details = [upstream[key] for key in ("state", "error", "fix") if upstream.get(key)]
+        _show("Upstream", f"{upstream['name']}: {' - '.join(details)}")
+    return 0
+
+
+def reload_if_running() -> bool:
+    """Has this user's service read its settings again. False if there is none that runs."""
+    manager = managers.for_this_system()
+    if not (manager and os.path.exists(manager.file) and own_job(manager).running):
+        return False
+    try:
+        manager.reload()
+    except UsageError:
+        return False
+    return True
+
+
+def _reach_manager() -> tuple[Manager, dict[str, str]]:
+    """With the variables that it gives to its services."""
+    cause = "a service needs systemd or launchd"
+    if manager := managers.for_this_system():
+        try:
+            return manager, manager.environment()
+        except UsageError as error:
+            cause = f"no service manager answers for this user ({error})"
+    line = (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(managers.command())
+    raise UsageError(f"{cause}, so nothing was installed. Run this yourself, or have it run at login:\n\n    {line}")
+
+
+def _set_up(manager: Manager, definition: bytes, settings: Settings) -> None:
+    preflight.check_port(settings)  # else a bridge that was started by hand would pass for the service
+    first = not manager.file.exists()
+    _write(manager.file, definition)
+    try:
+        manager.enable()
+        manager.start()
+        _wait_until_up(manager, settings)
+    except BaseException:  # also Ctrl-C
+        if first:
+            if own_job(manager).source:
+                manager.stop()
+            manager.remove()
+        raise
+
+
+def _wait_until_up(manager: Manager, settings: Settings) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _answers(settings):
+        job = manager.job()
+        if not (job.running or job.starting):
+            raise UsageError(f"the service stopped as soon as it had started. For the cause, run: {manager.log}")
+        if time.monotonic() > deadline:
+            late = f"the service did not answer at {_page(settings)} within {_START_SECONDS} s"
+            raise UsageError(f"{late}. For the cause, run: {manager.log}")
+        time.sleep(managers.POLL_SECONDS)
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.exists() and file.read_bytes() == content
+
+
+def _write(file: Path, content: bytes) -> None:
+    """Whole or not at all, and with mode 0600, because a proxy's URL may hold a password."""
+    file = file.resolve()  # a link into a dotfiles folder stays a link
+    file.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=".")
+    try:
+        with open(descriptor, "wb") as stream:
+            stream.write(content)
+        os.replace(draft, file)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _page(settings: Settings) -> URL:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return URL.build(scheme="https" if settings.tls_cert else "http", host=host, port=settings.port, path="/")
+
+
+def _answers(settings: Settings) -> bool:
+    return _get(settings, "/health").get("status") == "ok"
+
+
+def _get(settings: Settings, path: str, token: str | None = None) -> dict[str, Any]:
+    """Empty if there is no good answer. It goes straight to the bridge, whatever proxy the shell names."""
+    host = _page(settings).host or ""
+    connection = http.client.HTTPConnection(host, settings.port, _REPLY_SECONDS)
+    if settings.tls_cert:  # which is made out to a public name, and not to the address of this machine
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(host, settings.port, timeout=_REPLY_SECONDS, context=context)
+    try:
+        with closing(connection):
+            connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
+            response = connection.getresponse()
+            answer = json.load(response)
+    except (OSError, ValueError, http.client.HTTPException):
+        return {}
+    return answer if response.status == 200 and isinstance(answer, dict) else {}
+
+
+def _show(label: str, content: object) -> None:
+    print(f"  {label:<12} {content}")

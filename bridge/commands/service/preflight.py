@@ -1,0 +1,107 @@
+"""What the service will meet. It has none of the shell's variables, except those that its definition names."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from bridge.commands import sources
+from bridge.commands.listener import server_certificate
+from bridge.commands.places import state_folder, user_file, xdg_folder
+from bridge.errors import UsageError
+from bridge.settings import Settings
+from bridge.upstream import network
+
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_TRUST = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+def network_variables() -> dict[str, str]:
+    """The shell's proxies and certificate authorities. An upstream that needs them has to work in the service too."""
+    found = {name: text for name, text in sorted(os.environ.items()) if name.lower() in _PROXIES and text}
+    for name in _TRUST:
+        if paths := os.environ.get(name):
+            found[name] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return found
+
+
+def carried_variables() -> dict[str, str]:
+    return {"XDG_STATE_HOME": str(state_folder().parent), **network_variables()}
+
+
+def settings_under(environment: Mapping[str, str]) -> Settings:
+    """Reads the user's file, and the files that it names, as a process with only these variables would."""
+    file, shell = user_file(), dict(os.environ)
+    os.environ.clear()
+    os.environ.update(environment)
+    try:
+        settings = sources.load({}, str(file))
+        if not (settings.url or settings.upstreams):
+            raise UsageError(f"{file} names no upstream. Run `mcp-sse-bridge migrate --write` first.")
+        for own in settings.by_upstream().values():
+            network.trust(own)
+        server_certificate(settings)
+    except UsageError as error:
+        if "which is not set" not in str(error):
+            raise
+        raise UsageError(
+            f"{error} for a service: it does not get the shell's variables. "
+            "Put the value in a file that only you can read, and write ${file:PATH} instead."
+        ) from None
+    finally:
+        os.environ.clear()
+        os.environ.update(shell)
+    if not settings.port:
+        raise UsageError(f"{file}: with port = 0, clients cannot find the service. Choose a fixed port.")
+    return settings
+
+
+def check_writable(*texts: str) -> None:
+    """Neither a unit nor a plist can hold control characters, or bytes that are not UTF-8."""
+    if any(re.search(r"[\0-\x1f\x7f\ud800-\udfff]", text) for text in texts):
+        raise UsageError(
+            "the path of Python or of the settings, or a proxy, CA or XDG variable, holds a control character "
+            "or is not UTF-8. A service cannot use it: rename it, or correct the variable."
+        )
+
+
+def check_installation(environment: Mapping[str, str]) -> None:
+    """This process may have found the package through PYTHONPATH or its working directory."""
+    script = "import importlib.util as u, os, sys; assert os.path.samefile(u.find_spec('bridge').origin, sys.argv[1])"
+    here = str(Path(__file__).parents[2] / "__init__.py")
+    if subprocess.run([sys.executable, "-P", "-c", script, here], env=environment, capture_output=True).returncode:
+        raise UsageError(
+            f"this copy of the bridge is not installed in {sys.executable}, so a service would not find it. "
+            "Install it with pipx, uv or pip, and run that copy's `service install`."
+        )
+
+
+def check_port(settings: Settings) -> None:
+    host, port = settings.host, settings.port
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise UsageError(
+            f"the service cannot listen on {host}:{port}: {cause}. Stop what holds the port, such as a bridge "
+            f"that you started by hand, or change `host` or `port` in {user_file()} and in your clients."
+        ) from None
+
+
+def warnings(environment: Mapping[str, str]) -> Iterator[str]:
+    ours = sorted(name for name in os.environ if name.startswith((sources.PREFIX, "OTEL_")))
+    if lost := [name for name in ours if environment.get(name) != os.environ[name]]:
+        yield f"the service does not get this shell's {', '.join(lost)}. It takes its settings from {user_file()}."
+    passing = (Path(tempfile.gettempdir()), xdg_folder("XDG_CACHE_HOME", ".cache"))
+    if any(
+        folder in passing or folder.name in (".cache", "Caches") or os.path.exists(folder / "CACHEDIR.TAG")
+        for folder in Path(sys.prefix).parents
+    ):
+        yield (
+            f"{sys.prefix} looks temporary, as what `uvx` and `pipx run` make is, and the service breaks when it is "
+            "cleared. Install the bridge with `uv tool install` or `pipx install`, and run `service install` again."
+        )
