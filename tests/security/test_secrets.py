@@ -199,6 +199,10 @@ async def connection_errors(scene, old):
     await fails(scene.client("hasty").post(hello()), "upstream_no_endpoint")
     del old.greet
     await fails(scene.client("tls").post(hello()), "upstream_untrusted")
+    refusal = "No required SSL certificate was sent: "
+    usual, old.on_get = old.on_get, lambda get: asyncio.sleep(0, web.Response(status=400, text=refusal + echo(get)))
+    await fails(scene.client().post(hello()), "upstream_wants_certificate")
+    old.on_get = usual
 
 
 async def call_errors(scene, old):
@@ -269,7 +273,7 @@ async def test_no_error_of_any_kind_holds_a_secret(scene, old):
     for provoke in (connection_errors, client_errors, call_errors):
         await provoke(scene, old)
     assert await asyncio.to_thread(scene.process.popen.wait, 30) == 0
-    provoked = set(re.findall(r'"reason": ?"(\w+)"', "\n".join(scene.texts)))
+    provoked = set(re.findall(r'"reason": ?"(\w+)"', "\n".join(scene.texts))) - {"error"}  # the server's own
     assert provoked == set(REASONS) - OF_REPLICAS - {"internal_error"}  # which only a bug provokes
     assert all(event in scene.process.output for event in ("request refused", "call failed", "connection lost"))
     assert scene.leaks() == []
