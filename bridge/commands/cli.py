@@ -45,6 +45,8 @@ def _serve(url: str | None = None, /, *, config: str | None = None, options: Ser
     """Give an SSE-only MCP server a Streamable HTTP endpoint.
 
     `mcp-sse-bridge http://localhost:8000/sse` serves http://127.0.0.1:3000/mcp.
+    With no URL and no --config, it reads your own file, which `migrate --write`
+    fills: mcp-sse-bridge/bridge.toml in XDG_CONFIG_HOME or ~/.config.
 
     Each flag is also an environment variable: --idle-timeout is
     MCPBRIDGE_IDLE_TIMEOUT, and the URL is MCPBRIDGE_URL.
@@ -90,21 +92,72 @@ def _check(
 
 
 @app.command(name="migrate")
-def _migrate(file: Path, /, *, port: int | None = None, force: Switch = False) -> None:
-    """Write bridge.toml for a client's SSE servers, and print the client's new configuration.
+def _migrate(
+    file: Path | None = None,
+    /,
+    *,
+    write: Switch = False,
+    undo: Switch = False,
+    port: int | None = None,
+    force: Switch = False,
+) -> None:
+    """Move your clients' SSE servers to the bridge. Without --write, print the plan.
 
     Parameters
     ----------
     file
-        The client's MCP configuration. It is only read.
+        One client's MCP configuration. Default: all of yours, and this folder's.
+        Without --write or --undo it is only read: the new one is printed, and ./bridge.toml written.
+    write
+        Edit the clients' files, and add their servers to your own bridge.toml.
+    undo
+        Take back what --write did.
     port
-        The bridge's port. Default: 3000, or the next that no entry uses.
+        The bridge's port. Default: 3000, or the next that is free.
     force
-        Replace an existing bridge.toml.
+        With FILE alone, replace an existing ./bridge.toml.
     """
-    from bridge.commands.migrate import migrate
+    if undo and (write or port is not None):
+        raise UsageError("--undo takes neither --write nor --port")
+    if file and not (write or undo):
+        from bridge.commands.migrate.printed import migrate
 
-    migrate(file, port, force)
+        migrate(file, port, force)
+        return
+    if force:
+        raise UsageError("--force goes only with FILE alone, where it replaces ./bridge.toml")
+    from bridge.commands.migrate import moving
+
+    if not (moving.undo(file) if undo else moving.write(file, port) if write else moving.show(port)):
+        sys.exit(1)
+
+
+_service = App(name="service", help="Run the bridge at login, with your own bridge.toml.")
+app.command(_service)
+
+
+@_service.command(name="install")
+def _install() -> None:
+    """Start the bridge now, and at each login."""
+    from bridge.commands.service import install
+
+    install()
+
+
+@_service.command(name="uninstall")
+def _uninstall() -> None:
+    """Stop the bridge, and no longer start it at login."""
+    from bridge.commands.service import uninstall
+
+    uninstall()
+
+
+@_service.command(name="status")
+def _status() -> None:
+    """Say whether the service is installed and running."""
+    from bridge.commands.service import status
+
+    sys.exit(status())
 
 
 def execute() -> None:

@@ -1,4 +1,7 @@
-"""Turns a client's MCP configuration into a bridge.toml and a configuration that points at the bridge."""
+"""`migrate FILE`: writes ./bridge.toml, and prints a configuration that points at the bridge.
+
+It asks no server and edits no file. Scripts read its output, so that stays as it was released.
+"""
 
 import itertools
 import json
@@ -10,24 +13,24 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-import json5
+import msgspec
 import tomli_w
 
+from bridge.commands.migrate import jsonc
+from bridge.commands.migrate.bridge_file import names_for
+from bridge.commands.migrate.clients import CLINE
+from bridge.commands.migrate.entries import Entry, obstacle
+from bridge.commands.migrate.files import as_object
+from bridge.commands.migrate.wrappers import StaysError
 from bridge.commands.sources import read_text
 from bridge.core.caller import AUTH_HEADERS
 from bridge.errors import UsageError
-from bridge.settings import NEVER_FORWARDED, ROUTES, Settings, check, is_loopback
+from bridge.settings import NEVER_FORWARDED, Settings, check, is_loopback
 from bridge.wire.scrub import printable
-
-Entry = dict[str, Any]
 
 OUTPUT = Path("bridge.toml")
 _URL_KEYS = ("url", "serverUrl")  # the second is Windsurf's
-_TYPE_KEYS = ("type", "transport")
-
-
-class _UnsureError(Exception):
-    pass
+_TYPE_KEYS = ("type", "transport", "transportType")
 
 
 def migrate(file: Path, port: int | None, force: bool) -> None:
@@ -42,7 +45,10 @@ def migrate(file: Path, port: int | None, force: bool) -> None:
         try:
             if key := _sse_url_key(entry):
                 notes.append(f"moved {name!r} to {_move(name, entry, key, upstreams, port)}")
-        except _UnsureError as doubt:
+                if "transportType" in entry or file.name == "cline_mcp_settings.json":
+                    entry.update(CLINE.marks)
+                    entry.pop("transportType", None)
+        except StaysError as doubt:
             notes.append(f"unsure of {name!r}, so left it as it is: {doubt}")
     if upstreams:
         _write(tomli_w.dumps({"port": port, "upstreams": upstreams}), file, force)
@@ -52,15 +58,23 @@ def migrate(file: Path, port: int | None, force: bool) -> None:
         notes.append(f"{file} is unchanged; its comments, if any, are not in the new JSON.")
     else:
         notes.append(f"found no SSE entry to move, so {OUTPUT} was not written.")
-    print(json.dumps(configuration, indent=2), flush=True)
+    print(_indented(configuration), flush=True)
     print("\n".join(map(printable, notes)), file=sys.stderr)
 
 
 def _read(file: Path) -> Any:
     try:
-        return json5.loads(read_text(file), allow_duplicate_keys=False)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is not valid JSON: {str(error).replace('<string>:', 'line ')}") from None
+        return jsonc.parse(read_text(file), unique_keys=True)
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid JSON: {error}") from None
+
+
+def _indented(configuration: Any) -> str:
+    """json takes several times as long to indent as msgspec does."""
+    try:
+        return msgspec.json.format(json.dumps(configuration), indent=2)
+    except msgspec.DecodeError:  # NaN, or half of a surrogate pair
+        return json.dumps(configuration, indent=2)
 
 
 def _write(text: str, source: Path, force: bool) -> None:
@@ -77,14 +91,10 @@ def _write(text: str, source: Path, force: bool) -> None:
 
 def _entries(configuration: Any) -> Iterator[tuple[str, Any]]:
     """Also those under "mcp" in VS Code's settings, and under each of Claude Code's "projects"."""
-    top = _object(configuration)
-    for place in (top, top.get("mcp"), *_object(top.get("projects")).values()):
+    top = as_object(configuration)
+    for place in (top, top.get("mcp"), *as_object(top.get("projects")).values()):
         for key in ("mcpServers", "servers"):
-            yield from _object(_object(place).get(key)).items()
-
-
-def _object(content: Any) -> Entry:
-    return content if isinstance(content, dict) else {}
+            yield from as_object(as_object(place).get(key)).items()
 
 
 def _free_port(wanted: int | None, entries: list[tuple[str, Any]]) -> int:
@@ -92,7 +102,7 @@ def _free_port(wanted: int | None, entries: list[tuple[str, Any]]) -> int:
     for name, entry in entries:
         for key in _URL_KEYS:
             with suppress(ValueError):
-                url = urlsplit(str(_object(entry).get(key, "")).strip())
+                url = urlsplit(str(as_object(entry).get(key, "")).strip())
                 if is_loopback(url.hostname or "") or url.hostname == "0.0.0.0":
                     taken[url.port] = name
     if wanted is None:
@@ -107,27 +117,27 @@ def _free_port(wanted: int | None, entries: list[tuple[str, Any]]) -> int:
 def _sse_url_key(entry: Any) -> str | None:
     """The key of the entry's URL, if that is an SSE server's."""
     if not isinstance(entry, dict):
-        raise _UnsureError("it is not an object")
+        raise StaysError("it is not an object")
     key = next((key for key in _URL_KEYS if isinstance(entry.get(key), str)), None)
     kind = next((str(entry[key]).strip().lower() for key in _TYPE_KEYS if entry.get(key)), None)
     if key is None:
         if re.search(r"https?://\S*/sse\b", str(entry.get("args"))):
-            raise _UnsureError("it runs a command that seems to reach an SSE URL")
+            raise StaysError("it runs a command that seems to reach an SSE URL")
         if kind == "sse" or "command" not in entry:
-            raise _UnsureError("it has no url")
+            raise StaysError("it has no url")
         return None
     try:
         url = urlsplit(entry[key].strip())
         if "${" in _bare(url):
-            raise _UnsureError("its address holds a variable that only the client can fill in")
+            raise StaysError("its address holds a variable that only the client can fill in")
         check("url", _bare(url))
     except (ValueError, UsageError):
-        raise _UnsureError("its URL is not an http:// or https:// URL") from None
+        raise StaysError("its URL is not an http:// or https:// URL") from None
     last = url.path.rstrip("/").rpartition("/")[2].lower()
     if kind == "sse" or (kind is None and last == "sse"):
         return key
     if last == "sse" or (kind is None and last != "mcp"):
-        raise _UnsureError('neither type nor path settles its transport. If `check` passes, set "type": "sse".')
+        raise StaysError('neither type nor path settles its transport. If `check` passes, set "type": "sse".')
     return None
 
 
@@ -137,19 +147,19 @@ def _bare(url: SplitResult) -> str:
 
 def _move(name: str, entry: Entry, key: str, upstreams: dict[str, Entry], port: int) -> str:
     """Headers, query and user info stay with the client, and the bridge forwards them."""
+    if reason := obstacle(entry):
+        raise StaysError(reason)
     url = urlsplit(entry[key].strip())
     table: Entry = {"url": _bare(url)}
     always = [header.lower() for header in AUTH_HEADERS]
-    headers = [header for header in _object(entry.get("headers")) if header.lower() not in always]
+    headers = [header for header in as_object(entry.get("headers")) if header.lower() not in always]
     if headers := [header for header in headers if not NEVER_FORWARDED.fullmatch(header)]:
         try:
             check("forward_header", headers)
         except UsageError:
-            raise _UnsureError("one of its headers has a name that HTTP does not allow") from None
+            raise StaysError("one of its headers has a name that HTTP does not allow") from None
         table["forward_header"] = headers
-    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-") or "server"
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    chosen = next(each for each in names if each not in ROUTES and upstreams.get(each, table) == table)
+    chosen = next(each for each in names_for(name) if upstreams.get(each, table) == table)
     upstreams[chosen] = table
     login = "".join(url.netloc.rpartition("@")[:2])
     entry[key] = SplitResult("http", f"{login}127.0.0.1:{port}", f"/{chosen}/mcp", url.query, "").geturl()

@@ -1,0 +1,192 @@
+"""Shows a plan, carries it out, and takes it back. Each returns whether every file could be used."""
+
+import os
+import re
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from bridge.commands import service
+from bridge.commands.migrate import journal
+from bridge.commands.migrate.files import File, at
+from bridge.commands.migrate.journal import Edit, Journal, Move
+from bridge.commands.migrate.jsonc import Place
+from bridge.commands.migrate.plan import Found, Plan, Step
+from bridge.commands.places import user_file
+from bridge.errors import UsageError
+from bridge.wire.scrub import printable
+
+
+def show(port: int | None) -> bool:
+    plan = Plan(None, port, journal.load()[0].upstreams)
+    if moves := _report(plan, "move"):
+        _say(f"Nothing has changed yet. To move {_entries(moves)}: mcp-sse-bridge migrate --write")
+    return not plan.problems
+
+
+def write(named: Path | None, port: int | None) -> bool:
+    """The journal is written first and the clients' files last, so no entry ever points at nothing."""
+    record, record_file = journal.load()
+    plan, drafts = Plan(named, port, record.upstreams), []
+    for found in plan.found:
+        try:
+            if found.moves:
+                found.file.check_writable()
+                text, hunks = found.file.edited({step.place: step.after for step in found.moves})
+                moves = [
+                    Move(step.place, step.before, step.after or {}, step.upstream, plan.bridge.endpoint(step.upstream))
+                    for step in found.moves
+                ]
+                record.edits.append(Edit(str(found.file.real), found.file.is_toml, moves, hunks))
+                drafts.append((found, text))
+        except UsageError as error:
+            _give_up(plan, found, error)
+    if drafts:
+        _add_upstreams(plan, record, record_file)
+    for found, text in drafts:
+        try:
+            found.file.replace(text)
+        except UsageError as error:
+            _give_up(plan, found, error)
+    if count := _report(plan, "moved"):
+        _say(f"Moved {_entries(count)}. Restart clients that are open. To go back: mcp-sse-bridge migrate --undo")
+        if {"http", "all"} & urllib.request.getproxies().keys() and not urllib.request.proxy_bypass("127.0.0.1"):
+            _say("A proxy is set here. Add 127.0.0.1 to NO_PROXY, or clients may ask the proxy for the bridge.")
+    if record.edits:
+        left = "One thing is left: `mcp-sse-bridge service install`, or run `mcp-sse-bridge` yourself."
+        _say("The service has been reloaded." if service.reload_if_running() else left)
+    return not plan.problems
+
+
+def _give_up(plan: Plan, found: Found, error: UsageError) -> None:
+    plan.problems.append(str(error))
+    for step in found.moves:
+        step.after, step.reason = None, "there is a problem with its file, named below"
+
+
+def _add_upstreams(plan: Plan, record: Journal, record_file: File) -> None:
+    bridge = plan.bridge
+    used = {step.upstream for found in plan.found for step in found.moves}
+    bridge.tables = {name: table for name, table in bridge.tables.items() if name in used}
+    text, _ = bridge.file.edited(bridge.changes())
+    if text != bridge.file.text:
+        bridge.file.check_writable()
+    if not record.upstreams:
+        record.bridge_text = bridge.file.text if bridge.file.existed else None
+        record.bridge_port = bridge.changes().get(("port",))
+    record.upstreams |= {name: table["url"] for name, table in bridge.tables.items()}
+    journal.save(record, record_file)
+    bridge.file.replace(text)
+
+
+def undo(named: Path | None) -> bool:
+    record, record_file = journal.load()
+    chosen = [edit for edit in record.edits if named is None or edit.path == os.path.realpath(named)]
+    if not chosen and (named or not record.upstreams):
+        _say("Nothing to undo.")
+        return True
+    problems, texts = [], {}
+    for edit in reversed(chosen):
+        try:
+            texts[edit.path] = _restore(edit)
+            record.edits.remove(edit)
+        except UsageError as error:
+            problems.append(str(error))
+    used = {move.upstream for edit in record.edits for move in edit.moves}
+    for move in (move for edit in chosen for move in edit.moves if move.upstream not in used):
+        if move.upstream in record.upstreams and any(move.endpoint in text for text in texts.values()):
+            del record.upstreams[move.upstream]
+            _say(f"kept the upstream {move.upstream}, which an entry that was renamed or added since still uses")
+    try:
+        serves = _remove_upstreams(record, [name for name in record.upstreams if name not in used])
+    except UsageError as error:
+        problems.append(str(error))
+        serves = True
+    journal.save(record, record_file)
+    for problem in problems:
+        _say(f"FAIL  {problem}")
+    if not serves:  # a bridge refuses to reload a file without an upstream
+        _say("The bridge has no upstream left. Stop it, or remove its service: mcp-sse-bridge service uninstall")
+    elif service.reload_if_running():
+        _say("The service has been reloaded.")
+    else:
+        _say("The bridge still has upstreams. If you run `mcp-sse-bridge` yourself, restart it.")
+    return not problems
+
+
+def _restore(edit: Edit) -> str:
+    file = File(Path(edit.path), is_toml=edit.is_toml)
+    text, restored = edit.reversed_in(file)
+    file.replace(text)
+    _say(_short(file.path))
+    for move in edit.moves:
+        name = _label(move.place)
+        _say(f"  restored  {name}" if move in restored else f"  left      {name}: it does not point at the bridge")
+    return text
+
+
+def _remove_upstreams(record: Journal, names: list[str]) -> bool:
+    """Returns whether the bridge has any left."""
+    file = File(user_file(), is_toml=True)
+    ours = [name for name in names if at(file.content, ("upstreams", name, "url")) == record.upstreams[name]]
+    changes: dict[Place, Any] = {("upstreams", name): None for name in ours}
+    serves = bool(file.content.get("url") or set(file.content.get("upstreams", ())) - set(ours))
+    if changes:
+        if not serves and record.bridge_port and file.content.get("port") == record.bridge_port:
+            changes[("port",)] = None
+        text, _ = file.edited(changes)
+        as_before = text.split() == (record.bridge_text or "").split()
+        file.replace(record.bridge_text if as_before else text)
+        _say(f"removed from {_short(file.path)}: {', '.join(ours)}")
+    for name in names:
+        del record.upstreams[name]
+    return serves
+
+
+def _report(plan: Plan, verb: str) -> int:
+    """Returns the number of entries that move."""
+    for found in plan.found:
+        _say(f"{found.client.name}: {_short(found.file.path)}" + ": nothing to move" * (not found.steps))
+        for step in found.steps:
+            if step.after is None:
+                _say(f"  {'leave' if verb == 'move' else 'left':5}  {_label(step.place)}: {step.reason}")
+            else:
+                _say(f"  {verb:5}  {_label(step.place)}: {_described(plan, step)}")
+    if not (plan.found or plan.problems):
+        _say("Found no client's file, for this user or in this folder.")
+    count = sum(len(found.moves) for found in plan.found)
+    if count and plan.bridge.tables:
+        _say(f"The bridge: {_short(plan.bridge.file.path)}: port {plan.bridge.port}, {', '.join(plan.bridge.tables)}")
+    _say("")
+    for problem in plan.problems:
+        _say(f"FAIL  {problem}")
+    if not count:
+        _say("Nothing to move.")
+    return count
+
+
+def _described(plan: Plan, step: Step) -> str:
+    """Without the query, the headers' values, and any part of the path that is long enough to be a key."""
+    assert step.target and step.after
+    address = re.sub(r"(?<=[^/]/)[^/]{16,}", "***", step.target.address) + "?***" * bool(step.target.query)
+    remarks = [step.remark] if step.remark else []
+    if "command" in step.before:
+        remarks.append("keeps its wrapper" if "command" in step.after else "without its wrapper")
+    return f"{address} -> {plan.bridge.endpoint(step.upstream)}" + f" ({'; '.join(remarks)})" * bool(remarks)
+
+
+def _label(place: Place) -> str:
+    return f"{place[-1]} (in {place[1]})" if place[0] == "projects" else place[-1]
+
+
+def _entries(count: int) -> str:
+    return "1 entry" if count == 1 else f"{count} entries"
+
+
+def _short(path: Path) -> str:
+    home = os.path.expanduser("~")
+    return str("~" / path.relative_to(home) if path.is_relative_to(home) else path)
+
+
+def _say(line: str) -> None:
+    print(printable(line))

@@ -1,0 +1,144 @@
+"""The programs that give a stdio client a remote server: what their arguments say, and how to point them elsewhere."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+# "quiet" flags mean nothing without the wrapper, and "kept" ones need it. A flag that is not listed may be about
+# a login, a proxy or a certificate.
+Role = Literal["url", "http_url", "transport", "header", "bearer", "quiet", "kept"]
+
+
+class StaysError(Exception):
+    """An entry is left as it is. The text says why, and holds no secret."""
+
+
+@dataclass(frozen=True)
+class _Program:
+    flags: Mapping[str, tuple[Role, int]]  # with the number of values
+    http: str  # the value of --transport, or the flag before the URL, for Streamable HTTP
+    since: tuple[int, ...]  # an older version may lack that
+
+
+_PROGRAMS = {
+    "mcp-remote": _Program(
+        {
+            "--transport": ("transport", 1),
+            "--header": ("header", 1),
+            **dict.fromkeys(("--allow-http", "--debug", "--silent"), ("quiet", 0)),
+            **dict.fromkeys(("--ignore-tool", "--ping-interval"), ("kept", 1)),
+            **dict.fromkeys(("--connect-timeout", "--body-timeout", "--headers-timeout"), ("kept", 1)),
+            "--keep-alive": ("kept", 0),
+        },
+        "http-only",
+        (0, 1),
+    ),
+    "supergateway": _Program(
+        {
+            "--sse": ("url", 1),
+            "--streamableHttp": ("http_url", 1),
+            "--header": ("header", 1),
+            "--oauth2Bearer": ("bearer", 1),
+            "--logLevel": ("quiet", 1),
+        },
+        "--streamableHttp",
+        (3, 2),
+    ),
+    "mcp-proxy": _Program(
+        {
+            "--transport": ("transport", 1),
+            **dict.fromkeys(("-H", "--headers"), ("header", 2)),
+            "--debug": ("quiet", 0),
+            "--log-level": ("quiet", 1),
+        },
+        "streamablehttp",
+        (0, 8),
+    ),
+}
+_PROGRAM = re.compile(rf"(?:.*[/\\])?({'|'.join(_PROGRAMS)})(?:\.exe|\.cmd)?(?:(?:@|==)(?:(\d+)\.(\d+))?.*)?")
+# These run it on this machine. Under docker, ssh or wsl, loopback is somewhere else.
+_LAUNCHER = re.compile(r"(?i)(?:.*[/\\])?(?:npx|npm|pnpx|pnpm|yarn|bunx|bun|node|uvx|uv|pipx|cmd)(?:\.exe|\.cmd)?")
+
+
+@dataclass
+class Wrapper:
+    """A command line that runs one of them."""
+
+    name: str
+    words: list[str]
+    url: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
+    transport: str = ""
+    needed: bool = False  # it does something that a plain URL would not
+    too_old: bool = False
+    obstacle: str = ""
+    # Where the URL and the transport stand: the index of a word, and what comes before the value in that word.
+    spots: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    @property
+    def is_http(self) -> bool:
+        return self.transport == _PROGRAMS[self.name].http
+
+    def pointed_at(self, url: str) -> list[str]:
+        if self.too_old:
+            raise StaysError(f"its version of {self.name} may lack Streamable HTTP. Name a newer one.")
+        words, http = list(self.words), _PROGRAMS[self.name].http
+        index, prefix = self.spots["url"]
+        words[index] = prefix + url
+        if http.startswith("--"):
+            flag = index if prefix else index - 1
+            words[flag] = words[flag].replace("--sse", http, 1)
+        elif "transport" in self.spots:
+            index, prefix = self.spots["transport"]
+            words[index] = prefix + http
+        else:
+            words += "--transport", http
+        return words
+
+
+def recognise(words: list[str]) -> Wrapper | None:
+    named = [
+        (index, match) for index, word in enumerate(words) if "://" not in word and (match := _PROGRAM.fullmatch(word))
+    ]
+    if not named:
+        return None
+    index, match = named[-1]  # `npx -p mcp-remote@1.0 mcp-remote` names it twice
+    wrapper, program = Wrapper(match[1], words), _PROGRAMS[match[1]]
+    wrapper.too_old = any(each[2] and (int(each[2]), int(each[3])) < program.since for _, each in named)
+    if index and (not _LAUNCHER.fullmatch(words[0]) or any(word.startswith("--env") for word in words[:index])):
+        wrapper.obstacle = f"{wrapper.name} is started by a program that may give it another network or environment"
+    while (index := index + 1) < len(words):
+        flag, equals, attached = words[index].partition("=")
+        if not flag.startswith("-"):
+            if not wrapper.url and wrapper.name != "supergateway":
+                wrapper.url, wrapper.spots["url"] = words[index], (index, "")
+            elif not flag.isdigit():  # mcp-remote's port for a login
+                wrapper.obstacle = wrapper.obstacle or f"{wrapper.name} has an argument that is not understood"
+        elif flag not in program.flags or (equals and wrapper.name == "mcp-remote"):
+            shown = flag if re.fullmatch(r"--[A-Za-z-]+", flag) else "a flag"
+            wrapper.obstacle = wrapper.obstacle or f"{wrapper.name} has {shown}, which cannot be carried over"
+        else:
+            role, count = program.flags[flag]
+            values = [attached] if equals else words[index + 1 : index + 1 + count]
+            index += 0 if equals else count
+            if len(values) < count:
+                wrapper.obstacle = f"{wrapper.name}'s {flag} lacks a value"
+            else:
+                _take(wrapper, role, values, (index, flag + equals if equals else ""))
+    return wrapper if re.match(r"(?i)https?://|.*[${]", wrapper.url) else None
+
+
+def _take(wrapper: Wrapper, role: Role, values: list[str], spot: tuple[int, str]) -> None:
+    if role in ("url", "http_url"):
+        wrapper.url, wrapper.spots["url"] = values[0], spot
+        wrapper.transport = "sse" if role == "url" else _PROGRAMS[wrapper.name].http
+    elif role == "transport":
+        wrapper.transport, wrapper.spots["transport"] = values[0], spot
+    elif role == "header":
+        name, _, content = ":".join(values).partition(":")
+        wrapper.headers[name.strip()] = content.strip()
+    elif role == "bearer":
+        wrapper.headers["Authorization"] = f"Bearer {values[0]}"
+    elif role == "kept":
+        wrapper.needed = True
