@@ -3,6 +3,7 @@
 import difflib
 import tomllib
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import tomlkit
@@ -11,6 +12,7 @@ from tomlkit.items import Array, Comment, InlineTable, Table, Whitespace
 from bridge.commands.migrate.jsonc import Hunk, Place
 
 _BOM = "\ufeff"
+_GONE = "removed by mcp-sse-bridge"
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -29,12 +31,13 @@ def edit(text: str, changes: Mapping[Place, Any]) -> tuple[str, list[Hunk]]:
                 parent[key] = tomlkit.table(is_super_table=True)
             parent = parent[key]
         if wanted is None:
-            _remove(parent, place[-1], document)
+            _remove(parent, place[-1])
         elif place[-1] in parent and isinstance(wanted, dict):
             _patch(parent[place[-1]], wanted)
         else:
             parent[place[-1]] = _inline(wanted) if isinstance(parent, InlineTable) else wanted
-    edited = _BOM * text.startswith(_BOM) + document.as_string().replace("\n", "\r\n" if crlf else "\n")
+    kept = "\n".join(line for line in document.as_string().split("\n") if _GONE not in line)
+    edited = _BOM * text.startswith(_BOM) + kept.replace("\n", "\r\n" if crlf else "\n")
     old, new = text.splitlines(keepends=True), edited.splitlines(keepends=True)
     groups = difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(1)
     return edited, [("".join(old[g[0][1] : g[-1][2]]), "".join(new[g[0][3] : g[-1][4]])) for g in groups]
@@ -60,20 +63,26 @@ def _patch(table: Any, wanted: dict[str, Any]) -> None:
         table.add(item)
 
 
-def _remove(parent: Any, key: str, document: tomlkit.TOMLDocument) -> None:
-    tail = _take_tail(parent[key])
-    del parent[key]
-    if any(isinstance(item, Comment) for item in tail):
-        for item in tail:
-            document.add(item)
+def _remove(parent: Any, key: str) -> None:
+    """Deleting a table would take the comments after it too. So it is emptied, and its header marked to go."""
+    table = parent[key]
+    if isinstance(table, Table) and any(isinstance(item, Comment) for item in _tail(table)):
+        for inner in list(table):
+            del table[inner]
+        table.comment(_GONE)
+    else:
+        del parent[key]
+
+
+def _tail(table: Any) -> list[Any]:
+    """The comments and blank lines at a table's end. To tomlkit they are its own, to a reader the next table's."""
+    items = [item for _, item in table.value.body] if isinstance(table, Table) else []
+    return list(takewhile(lambda item: isinstance(item, Comment | Whitespace), reversed(items)))[::-1]
 
 
 def _take_tail(table: Any) -> list[Any]:
-    """The comments and blank lines at a table's end. To tomlkit they are its own, to a reader the next table's."""
-    body = table.value.body if isinstance(table, Table) else []
-    count = next((n for n, (_, item) in enumerate(reversed(body)) if not isinstance(item, Comment | Whitespace)), 0)
-    tail = [item for _, item in body[len(body) - count :]]
-    del body[len(body) - count :]
+    if tail := _tail(table):
+        del table.value.body[-len(tail) :]
     return tail
 
 

@@ -1,23 +1,25 @@
+"""`migrate FILE`, which prints a configuration and edits nothing."""
+
 import json
 import subprocess
 import tomllib
-from pathlib import Path
 
 import json5
 import pytest
 
+from tests.promises.versions import RELEASES, installed
 from tests.support.client import Client
-from tests.support.processes import COMMAND, free_port
+from tests.support.processes import COMMAND, ROOT, free_port
 
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = ROOT / "tests/commands/samples"
 
 
 @pytest.fixture
 def migrate(tmp_path):
-    def migrate(content, *flags):
+    def migrate(content, *flags, command=COMMAND):
         given = content if isinstance(content, bytes) else json.dumps(content).encode()
         (tmp_path / "mcp.json").write_bytes(given)
-        done = subprocess.run([COMMAND, "migrate", "mcp.json", *flags], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run([command, "migrate", "mcp.json", *flags], cwd=tmp_path, capture_output=True, text=True)
         assert (tmp_path / "mcp.json").read_bytes() == given
         return done
 
@@ -96,3 +98,31 @@ def test_a_bad_file_is_named(migrate, content, message):
     done = migrate(content)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+JSON5 = r"""// JSON5
+{mcpServers: {'döcs 😀': {type: 'sse', url: 'http://u:p@localhost:3000/s\x73e?a=//b', headers: {"X-A": 'it\'s',},},
+  other: {url: "https://a.example/events"}},
+ numbers: [0xFF, +1, .5, 5., 1e21, 1e-7, -0, 123456789012345678901234567890, %s], null: null, $k_1: "a\
+b\v\0", empty: [{}, [], /* ] */],
+}"""
+RELEASED = {path.stem: path.read_bytes() for path in sorted(SAMPLES.glob("*.json"))}
+RELEASED |= {"json5": (JSON5 % "1").encode(), "odd": (JSON5 % r"NaN, -Infinity, '\ud83d'").encode()}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_it_prints_what_the_release_printed(migrate, tmp_path, name):
+    results = []
+    for command in (installed(RELEASES[0]) / "bin/mcp-sse-bridge", COMMAND):
+        done = migrate(RELEASED[name], command=command)
+        results.append((done.returncode, done.stdout, done.stderr, (tmp_path / "bridge.toml").read_bytes()))
+        (tmp_path / "bridge.toml").unlink()
+    assert results[0] == results[1]
+
+
+def test_entries_that_the_release_broke_are_corrected(migrate):
+    helped = {"type": "sse", "url": "http://127.0.0.1:8000/sse", "headersHelper": "get-headers"}
+    cline = {"timeout": 60, "transportType": "sse", "url": "http://127.0.0.1:8000/sse"}
+    done = migrate({"mcpServers": {"notes": cline, "helped": helped}})
+    moved = {"timeout": 60, "url": "http://127.0.0.1:3000/notes/mcp", "type": "streamableHttp"}
+    assert json.loads(done.stdout) == {"mcpServers": {"notes": moved, "helped": helped}}
