@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec import Raw
 
-from bridge.core import liveness
+from bridge.core import liveness, recovery
 from bridge.core.budget import Footprint
 from bridge.core.call import (
     ACCEPTANCE,
@@ -22,7 +22,6 @@ from bridge.core.call import (
     Call,
     Callback,
     Goal,
-    may_have_arrived,
 )
 from bridge.core.caller import Caller, Credentials
 from bridge.core.clock import NO_TIMER
@@ -37,9 +36,6 @@ from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
 from bridge.wire.message import EMPTY_RESULT, Message, Outcome
 
-# Some servers hold a POST open until the tool ends. If one breaks after this many seconds,
-# assume that the tool is running, and wait for the stream.
-_BLOCKING_POST_SECONDS = 15.0
 # A POST that is under way when its stream ends gets this long to prove that the server did not take it.
 _POST_GRACE_SECONDS = 0.25
 # A connection that lasted this long was no part of a series of failures.
@@ -146,7 +142,7 @@ class Conversation:
     # From the client.
 
     def start(self, call: Call) -> None:
-        call.start(self.calls, self._expired)
+        call.start(self.calls, partial(recovery.expired, self))
         self._send(call)
 
     def request(
@@ -180,7 +176,7 @@ class Conversation:
     def answer(self, question: Question, answer: Message, credentials: Credentials, confirm: Confirm) -> None:
         def delivered(failure: Failure | None) -> None:
             if failure and not failure.about_credentials and liveness.is_suspicious(failure):
-                self._check_liveness(question.connection, credentials)
+                recovery.check_liveness(self, question.connection, credentials)
             confirm(failure)
 
         self.questions.answer(question, answer, credentials, delivered)
@@ -328,13 +324,13 @@ class Conversation:
             if call.connection is not connection or call.state is ENDED:
                 continue
             if call.state is POSTING:
-                call.doubt(_POST_GRACE_SECONDS, self._resolve)
+                call.doubt(_POST_GRACE_SECONDS, partial(recovery.resolve, self))
             else:
-                self._resolve(call)
+                recovery.resolve(self, call)
         self.questions.withdraw_all(failure)
         self._connect_if_wanted()
 
-    # Sending a call, and what becomes of it when that fails.
+    # Sending a call. What becomes of one that fails is for `recovery` to decide.
 
     def _send(self, call: Call) -> None:
         call.id = self.upstream.core.new_id()
@@ -346,7 +342,7 @@ class Conversation:
         else:
             self._connect(call.credentials)
 
-    def _send_again(self, call: Call) -> None:
+    def send_again(self, call: Call) -> None:
         if self._strays:
             self._strays.answered(call)
         del self.calls[call.id]
@@ -401,71 +397,14 @@ class Conversation:
         if call.state is ENDED:
             return
         if failure:
-            self._refused(call, failure)
+            recovery.refused(self, call, failure)
         elif call.goal is ACCEPTANCE:
             call.end(EMPTY_RESULT)
         elif call.state is IN_DOUBT:
-            self._resolve(call)
+            recovery.resolve(self, call)
         else:
             call.arrived()
             call.sink.accepted()
-
-    def _refused(self, call: Call, failure: Failure) -> None:
-        connection = call.connection
-        assert connection is not None
-        if liveness.is_suspicious(failure):
-            self._check_liveness(connection, call.credentials)
-        blocked = self.upstream.clock.now - call.sent_at > _BLOCKING_POST_SECONDS
-        if may_have_arrived(failure) and not connection.failure and (blocked or call.state is not POSTING):
-            # A proxy gave up on a POST that blocks until its tool ends. The stream will bring the result.
-            call.arrived()
-            return
-        call.refusal = failure
-        self.upstream.health.post_failed(failure)
-        if liveness.is_suspicious(failure) and connection.checking and not connection.failure:
-            call.doubt(liveness.VERDICT_SECONDS, self._resolve)
-        else:
-            self._resolve(call)
-
-    def _check_liveness(self, connection: Connection, credentials: Credentials) -> None:
-        def checked() -> None:
-            for call in list(self.calls.values()):
-                if call.state is IN_DOUBT and call.connection is connection and call.refusal:
-                    self._resolve(call)
-
-        # A ping deadlocks `mcp` 1.2 while that awaits an answer.
-        if connection is self.connection and not (connection.checking or connection.failure or self.questions.open):
-            liveness.LivenessCheck(connection, credentials, checked).start()
-
-    def _resolve(self, call: Call) -> None:
-        """Its POST has failed, or its stream has ended, or both: send it again if that is safe, and else end it."""
-        assert call.connection is not None
-        refusal, loss = call.refusal, call.connection.failure
-        # Some servers say 401 for a connection that they have forgotten.
-        failure = loss if loss and (refusal is None or refusal.about_credentials) else refusal
-        assert failure is not None
-        harmless = call.method in revisions.READS and bool(loss or call.may_have_run)
-        if call.task_id:  # no status may invite the client to call again
-            self.cancel(call, Failure("upstream_lost", f"{failure} The tool had been started, as a task."))
-        elif call.repeatable and (failure.unsent or harmless):
-            self._send_again(call)
-        elif call.may_have_run:
-            text = f"{failure} The request may or may not have run."
-            self.cancel(call, Failure(failure.reason, text, **failure.data))
-        else:
-            call.end(failure)
-
-    def _expired(self, call: Call) -> None:
-        if call.goal is RESPONSE:
-            timeout = self.upstream.settings.request_timeout
-            what = f"sent neither result nor progress for {timeout:g} s (--request-timeout), so the call was cancelled."
-        else:
-            what = f"did not answer in time (--connect-timeout). {self.upstream.advice}"
-        failure = self.upstream.failure("upstream_timeout", what)
-        self.cancel(call, failure)
-        if call.connection:
-            self._check_liveness(call.connection, call.credentials)
-            liveness.report_silence(call.connection, failure)
 
     # From the server.
 
@@ -496,7 +435,7 @@ class Conversation:
         if "taskId" not in task or not call.connection:
             return False
         call.as_task, call.task_id, call.progress_id = False, task["taskId"].copy(), call.id
-        self._send_again(call)
+        self.send_again(call)
         if self.questions.open:
             call.pause()
         return True

@@ -79,6 +79,10 @@ class CookieSession(Session):
         return len(self.lane.requests)
 
     @property
+    def _open_requests(self) -> int:
+        return len(self.lane.requests) + len(self.lane.watchers)
+
+    @property
     def listening(self) -> bool:
         return self.lane.listening
 
@@ -107,7 +111,7 @@ class CookieSession(Session):
                 self._keeper.end(self, "its handshake failed")
 
         self.touch()
-        if refusal := self._refusal(len(self.lane.requests) + len(self.lane.watchers)):
+        if refusal := self._refusal(self._open_requests):
             request.call.refuse(refusal)
         else:
             request.on_end = ended
@@ -116,7 +120,7 @@ class CookieSession(Session):
     def subscribe(self, subscription: Subscription) -> None:
         self.touch()
         subscription.on_end = self.touch
-        subscription.open(self._refusal(len(self.lane.requests) + len(self.lane.watchers)) or self.lane)
+        subscription.open(self._refusal(self._open_requests) or self.lane)
 
     def socket_used(self, socket: Hashable, *, json_reply: bool) -> bool:
         """For a client that keeps its idle sockets open for as long as it lives. True if this one is new."""

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+from bridge.core.buffer import Buffer
 from bridge.core.caller import Caller
 from bridge.core.cookie_session import CookieSession
 from bridge.core.pool import Loan, Pool, Use
 from bridge.core.registry import Registry
 from bridge.core.session import Session
 from bridge.core.sessionless import Parking, SessionlessRequest
-from bridge.core.stream import Buffer, Form, Reader, Stream
+from bridge.core.stream import Form, Reader, Stream
 from bridge.core.subscription import Subscription
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure

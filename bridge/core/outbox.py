@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable
 
+from bridge.core.buffer import Buffer
 from bridge.core.call import Call
 from bridge.core.clock import Timer
 from bridge.core.question import Question
-from bridge.core.stream import Buffer, Event, Form, Kind, Reader, Stream, StreamState
+from bridge.core.stream import Event, Form, Kind, Reader, Stream, StreamState
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.wire import programs

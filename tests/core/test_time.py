@@ -2,8 +2,8 @@
 
 import pytest
 
+from bridge.core.buffer import HOLD_SECONDS
 from bridge.core.outbox import UNDELIVERED_SECONDS
-from bridge.core.stream import HOLD_SECONDS
 from tests.core.world import World, refusal, unreachable
 from tests.support.client import reason, request, tool
 
