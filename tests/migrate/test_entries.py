@@ -114,6 +114,7 @@ STAYS = [
     ("vscode", run("npx mcp-remote OLD", envFile=".env"), "envFile"),
     ("codex", run("npx mcp-remote OLD", env={"HTTPS_PROXY": "secret"}), "HTTPS_PROXY"),
     ("desktop", run("npx mcp-remote OLD", env={"NODE_EXTRA_CA_CERTS": "ca.pem"}), "NODE_EXTRA_CA_CERTS"),
+    ("codex", run("npx mcp-remote OLD", env_vars=[{"name": "https_proxy"}]), "https_proxy"),
     ("desktop", run("mcp-proxy OLD --client-secret=secret"), "--client-secret"),
     ("desktop", run("npx mcp-remote@0.0.9 OLD"), "version"),
     ("desktop", run("docker run -i supercorp/supergateway --sse OLD"), "another network"),
@@ -148,6 +149,8 @@ async def test_a_server_that_is_down_or_not_sse_is_left(machine):
         ("claude", "Bearer ${TOKEN}", "/docs/mcp\n", "Bearer right"),
         ("claude", "Bearer wrong", "refuses the entry's credentials", "Bearer wrong"),
         ("vscode", "Bearer ${input:token}", "not tested", None),
+        ("cursor", "Bearer ${env:TOKEN}", "/docs/mcp\n", "Bearer right"),
+        ("cursor", "Bearer ${TOKEN}", "not tested", None),
         ("project", "Bearer ${TOKEN}", "not tested", None),  # a cloned project cannot draw on the environment
     ],
 )
@@ -189,3 +192,10 @@ async def test_a_key_in_the_path_is_masked_and_a_name_stays_text(machine):
     machine.old.sse_path = "/s/secret0123456789abcdef/sse"
     machine.put(".cursor/mcp.json", {"mcpServers": {"a\x1b[2Jb": SSE}})
     assert f"a [2Jb: {machine.old.base}/s/***/sse ->" in await machine.plan()
+
+
+async def test_a_token_that_the_client_may_never_give_its_wrapper_is_not_sent(machine, monkeypatch):
+    monkeypatch.setenv("API_ACCESS_TOKEN", "secret")
+    put(machine, "codex", run("mcp-proxy OLD"))
+    assert "keeps its wrapper" in await machine.plan()
+    assert "Authorization" not in machine.old.peer.request.headers

@@ -13,7 +13,8 @@ from bridge.commands.migrate.jsonc import Place
 from bridge.commands.places import xdg_folder
 
 # A variable's name is in the group `name` if it comes from the environment.
-_BRACED = re.compile(r"\$\{(?:(?:env:)?(?P<name>\w+)(?::-(?P<default>[^}]*))?|[^}]*)\}")
+_BRACED = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
+_PREFIXED = re.compile(r"\$\{env:(?P<name>\w+)\}")
 _SHELL = re.compile(r"\$(\{)?(?P<name>\w+)(?(1)(?::-(?P<default>[^}]*))?\})")
 _BARE = re.compile(r"\{(?:env:(?P<name>\w+)|file:[^}]*)\}")
 
@@ -26,7 +27,7 @@ class Client:
     user_files: tuple[str, ...] = ()
     project_files: tuple[str, ...] = ()
     places: tuple[str, ...] = ("mcpServers",)  # dotted keys; * is any key
-    variable: re.Pattern[str] | None = _BRACED
+    variable: re.Pattern[str] | None = _PREFIXED
     url_key: str | None = "url"  # of a Streamable HTTP entry; None if a wrapper has to stay
     marks: Mapping[str, str] = field(default_factory=dict)  # what else such an entry must have
     headers_key: str = "headers"
@@ -85,6 +86,7 @@ CLIENTS = (
         ("CLAUDE_JSON/.claude.json",),
         (".mcp.json",),
         ("mcpServers", "projects.*.mcpServers"),
+        variable=_BRACED,
         marks={"type": "http"},
         policies=(
             "MANAGED/managed-settings.json",

@@ -137,7 +137,8 @@ def _of_command(client: Client, entry: Entry) -> Target | None:
     if wrapper.is_http:
         return None
     env = {name: str(content) for name, content in as_object(entry.get("env") or entry.get("environment")).items()}
-    inherited = [str(name) for name in entry["env_vars"]] if isinstance(entry.get("env_vars"), list) else []
+    passed = entry.get("env_vars")  # Codex takes names, or tables with a name
+    inherited = [str(as_object(each).get("name", each)) for each in passed] if isinstance(passed, list) else []
     if wrapper.obstacle:
         raise StaysError(wrapper.obstacle)
     if entry.get("envFile"):
@@ -157,7 +158,8 @@ def _of_command(client: Client, entry: Entry) -> Target | None:
 
     pointed_at(wrapper.url)  # raises if the wrapper has to stay and cannot
     says_sse = wrapper.transport.startswith("sse") or wrapper.name == "mcp-proxy" or _ends_in_sse(wrapper.url)
-    variable = _WRAPPERS_VARIABLE if _WRAPPERS_VARIABLE.search(str(headers)) else client.variable
+    # Clients differ in what they let a wrapper see, so its variables are not taken from this environment.
+    variable = None if _WRAPPERS_VARIABLE.search(str(headers)) else client.variable
     return _target(wrapper.url, headers, variable, says_sse, pointed_at)
 
 

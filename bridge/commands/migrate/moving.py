@@ -160,7 +160,7 @@ def _report(plan: Plan, verb: str) -> int:
     _say("")
     for problem in plan.problems:
         _say(f"FAIL  {problem}")
-    if not count:
+    if not (count or plan.problems):
         _say("Nothing to move.")
     return count
 
