@@ -13,7 +13,7 @@ SERVERS := $(foreach peer,mcp-1.30.0 grafana-1.0.0 grafana-2.1.1 java-sdk,.peers
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run quick test test-node test-clients test-servers lint fuzz chaos machine restarts image bench
+.PHONY: run quick test test-node test-clients test-servers lint fuzz chaos machine restarts image bench bench-short
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -36,6 +36,10 @@ test-servers: .venv/test-ready $(SERVERS) tests/node/node_modules tests/servers/
 bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/node/node_modules ## About 45 minutes; needs Node 22 and redis-server
 	$(BIN)/python -m compileall -q bridge
 	$(BIN)/python -m tests.bench.run $(ARGS)
+
+bench-short: .venv/test-ready $(RELEASES) ## The main figures, without the other bridges; needs redis-server
+	$(BIN)/python -m compileall -q bridge
+	$(BIN)/python -m tests.bench.run --short $(ARGS)
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .

@@ -112,6 +112,7 @@ class Settings:
     )
     advertise: str | None = _setting(None, "Store", "The URL at which other replicas reach this one.")
 
+    replica_name: str | None = _setting(None, "Store", "Goes into session ids, so that a balancer can route by it.")
     # By name, each with its `url` and any settings of its own.
     upstreams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -190,6 +191,8 @@ def _problem(name: str, content: Any) -> str | None:
         return "must be an address or a host name"
     if name == "store" and content != "memory" and not content.startswith(("redis://", "rediss://")):
         return "must be a redis:// or rediss:// URL, or `memory`"
+    if name == "replica_name" and not re.fullmatch(r"[A-Za-z0-9_-]{1,63}", content):
+        return "may hold only A-Z, a-z, 0-9, - and _, and 63 of them at most"
     if name.endswith(("url", "advertise")) and not _is_web_url(content):
         return "must be an http:// or https:// URL, such as http://localhost:8000/sse"
     if name == "upstream_header" and not all(

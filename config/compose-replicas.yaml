@@ -1,4 +1,4 @@
-# Three replicas behind round-robin nginx, at http://127.0.0.1:3000/mcp.
+# Three replicas behind nginx, at http://127.0.0.1:3000/mcp.
 #
 #   export BRIDGE_TOKEN=$(openssl rand -hex 32) STORE_PASSWORD=$(openssl rand -hex 32) SERVER_IMAGE=your-server
 #   docker compose -f config/compose-replicas.yaml up --build
@@ -19,6 +19,7 @@ services:
   # Each replica advertises its container's address by itself.
   bridge-1: &replica
     build: ..
+    command: [--replica-name, bridge-1]
     environment:
       MCPBRIDGE_URL: http://server:8000/sse
       MCPBRIDGE_TOKEN: ${BRIDGE_TOKEN:?set BRIDGE_TOKEN to the token that clients must send}
@@ -31,8 +32,12 @@ services:
     security_opt: ["no-new-privileges:true"]
     ulimits:
       nofile: 65536
-  bridge-2: *replica
-  bridge-3: *replica
+  bridge-2:
+    <<: *replica
+    command: [--replica-name, bridge-2]
+  bridge-3:
+    <<: *replica
+    command: [--replica-name, bridge-3]
 
   # nginx resolves names as it starts: reload it when a replica's container has been made anew.
   balancer:

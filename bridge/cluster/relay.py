@@ -93,6 +93,7 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
     try:
         async with asyncio.timeout(None) as scope:  # the store ends it if the peer is gone
             relays[scope] = peer
+            store.relayed += 1
             try:
                 sending = store.http.request(
                     request.method, url, headers=headers, data=data, allow_redirects=False, timeout=_TIMEOUT

@@ -33,6 +33,7 @@ class Store:
 
     def __init__(self) -> None:
         self.relays: dict[asyncio.Timeout, Peer] = {}
+        self.relayed = 0  # requests so far
         self.passing_on = 0  # requests on their way to another replica
 
     @property

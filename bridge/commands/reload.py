@@ -14,7 +14,7 @@ from bridge.service.bridge import Bridge
 from bridge.settings import Settings, changed, is_loopback
 from bridge.tasks import Tasks
 
-_NEED_RESTART = ("host", "port", "store", "state_dir", "advertise")
+_NEED_RESTART = ("host", "port", "store", "state_dir", "advertise", "replica_name")
 
 
 class Reloader:

@@ -29,7 +29,7 @@ class Core:
         self.draining = False  # the process takes no new work
         self.random = random.Random()  # for jitter, never for a secret
         self._last_id = secrets.randbelow(_LARGEST_ID)
-        self._handle_prefix = f"{replica_id}." if replica_id else ""
+        self._handle_prefix = "".join(f"{part}." for part in (replica_id, settings.replica_name) if replica_id and part)
 
     def configure(self, settings: Settings) -> None:
         """What is held beyond a lowered limit stays until it is let go, or must give way."""

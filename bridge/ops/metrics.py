@@ -52,6 +52,7 @@ class _Collector:
             reconnects.add_metric([name], tally.reconnects)
         yield from (up, calls, latency, refusals, sessions, connections, reconnects, drops)
         yield Gauge("mcpbridge_buffered_bytes", "Bytes held, of --max-buffered.", self._bridge.core.budget.used)
+        yield Count("mcpbridge_relayed_requests", "Requests passed to another replica.", self._bridge.store.relayed)
         yield Count("mcpbridge_log_lines_dropped", "Lines that standard error did not take.", logs.stderr.dropped)
 
 

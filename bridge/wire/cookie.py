@@ -7,7 +7,7 @@ NAME = "mcp-bridge-client"
 MALFORMED = "?"
 
 _PAIR = re.compile(rf"(?:^|;)\s*{NAME}\s*=([^;]*)")
-_VALUE = re.compile(r"(?:[0-9a-f]{16}\.)?[\w-]{32}", re.ASCII)
+_VALUE = re.compile(r"(?:[0-9a-f]{16}\.(?:[\w-]{1,63}\.)?)?[\w-]{32}", re.ASCII)
 
 
 def read(header: str) -> str:

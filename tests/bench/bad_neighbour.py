@@ -93,7 +93,7 @@ class Neighbour(ExitStack):
 
 async def fetch(files, kind, neighbour):
     client = await neighbour.client(kind)
-    body = PLAY % (1, json.dumps(files).encode(), MODERN_META if kind == "modern" else b"")
+    body = PLAY % (1, json.dumps(files).encode(), MODERN_META if kind == "pool" else b"")
     return {"outcome": (await neighbour.post(client.headers.replace(b"echo", b"play"), body)).outcome}
 
 
@@ -163,7 +163,7 @@ def deeds(folder):
     for name, result in odd_messages.RESULTS.items():
         files = recorded(folder, result())
         yield name, partial(fetch, files, "session"), {}
-        yield name + MODERN, partial(fetch, files, "modern"), {}
+        yield name + MODERN, partial(fetch, files, "pool"), {}
     for name, body in odd_messages.BODIES.items():
         yield name, partial(send, body()), {}
     yield "cancel with a 20 MB id", partial(cancel_among_calls, odd_messages.cancel_with_long_id()), {}
@@ -198,7 +198,7 @@ async def bad_neighbour(lab):
     """Waits are in seconds, and a ratio to the wait while the same kind of client gets a plain result."""
     server, plain, found = lab.server(), "plain 60 MB result", {}
     files = recorded(lab.folder, odd_messages.plain_result())
-    for name, kind in ((plain, "session"), (plain + MODERN, "modern")):
+    for name, kind in ((plain, "session"), (plain + MODERN, "pool")):
         samples = [await observe(lab, server, partial(fetch, files, kind), {}) for _ in range(3)]
         found[name] = sorted(samples, key=lambda figures: figures["longest wait"])[1]
     for name, deed, limits in deeds(lab.folder):

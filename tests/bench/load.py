@@ -7,6 +7,7 @@ import time
 
 LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 SESSION = re.compile(rb"mcp-session-id: *(\S+)", re.IGNORECASE)
+COOKIE = re.compile(rb"set-cookie: *([^;]+)", re.IGNORECASE)
 INFO = b'{"name":"bench","version":"1"}'
 HELLO = b'{"jsonrpc":"2.0","id":0,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},'
 HELLO += b'"clientInfo":%b}}' % INFO
@@ -15,6 +16,7 @@ CALL = b'{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"echo",
 MODERN_HEADERS = b"MCP-Protocol-Version: 2026-07-28\r\nMcp-Method: tools/call\r\nMcp-Name: echo\r\nX-API-Key: %d\r\n"
 MODERN_META = b',"_meta":{"~protocolVersion":"2026-07-28","~clientInfo":%b,"~clientCapabilities":{"elicitation":{}}}'
 MODERN_META = MODERN_META.replace(b"~", b"io.modelcontextprotocol/") % INFO
+DISCOVER = b'{"jsonrpc":"2.0","id":0,"method":"server/discover","params":{%b}}' % MODERN_META[1:]
 nonces = itertools.count(1)
 
 
@@ -69,19 +71,28 @@ class Socket(asyncio.Protocol):
 
 
 class Client:
-    """`kind` is "session", "streamed" (that, with one progress event) or "modern". A session may have an API `key`."""
+    """`kind` is "session", "streamed" (that, with one progress event), or on 2026-07-28 "pool" or "cookie".
+
+    A session may have an API `key`.
+    """
 
     def __init__(self, port, kind="session", size=0, pad=0, key=b""):
         self.credentials = key and b"X-API-Key: %b\r\n" % key
         self.port, self.kind, self.size, self.pad = port, kind, size, pad
         self.arguments = b',"size":%d' % size + (b',"pad":"%b"' % (b"y" * pad) if pad else b"")
         self.arguments += b',"progress":true' if kind == "streamed" else b""
-        self.meta = {"streamed": b',"_meta":{"progressToken":1}', "modern": MODERN_META}.get(kind, b"")
+        self.meta = {"streamed": b',"_meta":{"progressToken":1}', "pool": MODERN_META, "cookie": MODERN_META}.get(
+            kind, b""
+        )
 
     async def open(self):
         self.socket = await Socket.to(self.port)
-        if self.kind == "modern":
+        if self.kind in ("pool", "cookie"):
             self.headers = MODERN_HEADERS % next(nonces)
+            if self.kind == "cookie":
+                headers = self.headers.replace(b"tools/call", b"server/discover")
+                reply = await self.socket.send(b"POST", b"/mcp", headers, DISCOVER)
+                self.headers += b"Cookie: %b\r\n" % bytes(COOKIE.search(reply)[1])
             return self
         session = SESSION.search(await self.socket.send(b"POST", b"/mcp", self.credentials, HELLO))
         if not session:

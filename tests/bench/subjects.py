@@ -53,9 +53,13 @@ class Subject(Process):
 class Lab(ExitStack):
     """Starts processes on loopback, and ends them all on the way out."""
 
-    def __init__(self):
+    def __init__(self, short=False):
         super().__init__()
+        self.short, self.others = short, [] if short else OTHERS
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def rounds(self, in_full):
+        return in_full * 2 // 3 if self.short else in_full
 
     def spawn(self, port, *args, env=None):
         quiet = {"FASTMCP_CHECK_FOR_UPDATES": "off", "MCP_REMOTE_CONFIG_DIR": str(self.folder)}
@@ -87,6 +91,7 @@ class Lab(ExitStack):
         commands = {
             "ours": [COMMAND, url, "--port", port, *flags],
             "floor": [sys.executable, HERE / "floor.py", url, port],
+            "streamed floor": [sys.executable, HERE / "floor.py", url, port, "streamed"],
             "npm mcp-proxy": [node / "mcp-proxy", "--host", "127.0.0.1", "--port", port, "--", *remote],
             "PyPI mcp-proxy": [proxy, "--host", "127.0.0.1", "--port", port, "--", proxy, url],
             "FastMCP": [PEERS / "bench-fastmcp/bin/python", "-c", FASTMCP, url, port],

@@ -25,7 +25,7 @@ async def test_a_rolling_restart_fails_no_call_and_runs_none_twice(old, replicas
     url = steady.url
     if "nginx" in through:
         changes = {f"bridge-{number}:3000": f"127.0.0.1:{each.port}" for number, each in enumerate(three, 1)}
-        changes["upstream mcp_replicas {"] = "upstream mcp_replicas { keepalive 32;"
+        changes["upstream mcp_any {"] = "upstream mcp_any { keepalive 32;"
         changes["proxy_buffering off;"] = 'proxy_buffering off; proxy_set_header Connection "";'
         url = start_nginx(spawn, tmp_path, ROOT / "config/nginx-replicas.conf", changes).url
     outcomes, runs, serials, done = Counter(), Counter(), itertools.count(), asyncio.Event()

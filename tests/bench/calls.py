@@ -1,0 +1,102 @@
+"""What a call costs."""
+
+import asyncio
+import itertools
+
+from tests.bench.load import DirectClient
+from tests.bench.turns import CLIENTS, MB, MIB, clients, compare, latencies, measure, take_turns
+
+
+async def contest(lab, kinds_by_name, count, **options):
+    """Each contender is named after its bridge, and after its kind of client unless that is a plain session."""
+    url, contenders = lab.server().url, {}
+    for name, kinds in kinds_by_name.items():
+        subject = lab.bridge(name, url)
+        for kind in kinds:
+            plain = kind == "session" or name == "streamed floor"
+            contenders[name if plain else f"{name}, {kind}"] = (
+                [subject],
+                await clients(subject.port, count, kind, **options),
+            )
+    return contenders
+
+
+def beside_floor_and_release(costs):
+    """Each one's ratio to its floor, and for ours also to the same kind of call on the latest release."""
+    found = {}
+    for name, each in costs.items():
+        found[name] = compare(each, costs["streamed floor" if "streamed" in name else "floor"]) if each else "fails"
+        if name.startswith("ours") and (release := costs.get(name.replace("ours", "release"))):
+            found[name]["to the release"] = compare(each, release)["ratio"]
+    return found
+
+
+async def small(lab):
+    kinds = {"floor": ["session"], "ours": ["session", "cookie", "pool", "streamed"]}
+    kinds |= {"streamed floor": ["streamed"], "release": ["session", "pool", "streamed"]}
+    contenders = await contest(lab, kinds | {name: ["session"] for name in lab.others}, CLIENTS)
+    return beside_floor_and_release(await measure(contenders, lab.rounds(61)))
+
+
+async def large(lab):
+    kinds = {"floor": ["session"], "ours": ["session", "pool"], "release": ["session", "pool"]}
+    ours = await measure(await contest(lab, kinds, 2, size=8 * MIB), lab.rounds(41))
+    kinds = {name: ["session"] for name in ("floor", *lab.others)}  # apart, since a turn of theirs takes many seconds
+    others = await measure(await contest(lab, kinds, 2, size=8 * MIB), 3) if lab.others else {}
+    return beside_floor_and_release(others) | beside_floor_and_release(ours)
+
+
+async def latency(lab):
+    direct = await DirectClient(lab.server().port).open()
+    kinds = {"floor": ["session"], "ours": ["session", "pool"], "release": ["session", "pool"]}
+    contenders = await contest(lab, kinds | {name: ["session"] for name in lab.others}, 1)
+    return await latencies({"direct": [direct], **{name: group for name, (_, group) in contenders.items()}})
+
+
+async def observed(lab):
+    """The cost of the access log and of tracing, as a ratio to a small call without them."""
+    url, collector = lab.server().url, lab.server().base
+    tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+    subjects = {
+        "plain": lab.bridge("ours", url),
+        "access log to a file": lab.bridge("ours", url, "--access-log"),
+        "access log to a pipe": lab.bridge("ours", url, "--access-log", piped=True),
+        "every call traced": lab.bridge("ours", url, env=tracing),
+        "1% traced": lab.bridge(
+            "ours", url, env={**tracing, "OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.01"}
+        ),
+    }
+    contenders = {name: ([subject], await clients(subject.port, key=b"k")) for name, subject in subjects.items()}
+    return await take_turns(contenders, "plain", rounds=lab.rounds(41))
+
+
+async def stored(lab):
+    """The cost of the embedded store, as a ratio to `--store memory`."""
+    url = lab.server().url
+    subjects = {"memory": lab.bridge("ours", url, "--store", "memory"), "embedded": lab.bridge("ours", url)}
+    contenders = {name: ([subject], await clients(subject.port)) for name, subject in subjects.items()}
+    calls, opening = await take_turns(contenders, "memory", rounds=lab.rounds(41)), {name: [] for name in subjects}
+    for _ in range(21):
+        for name, subject in subjects.items():
+            before = subject.cpu()
+            for client in await clients(subject.port, 100):
+                client.close()
+            await asyncio.sleep(0.3)  # so that the write is counted
+            opening[name].append((subject.cpu() - before) * 10)
+    return {"a call": calls["embedded"], "opening a session": compare(opening["embedded"], opening["memory"])}
+
+
+async def growth(lab):
+    url, found = lab.server().url, {}
+    for direction, option in (("result", "size"), ("request", "pad")):
+        contenders, before = {}, {}
+        for name, size in itertools.product(("ours", "release", "floor"), (6, 60)):
+            subject = lab.bridge(name, url)
+            contenders[name, size] = [subject], await clients(subject.port, 1, **{option: size * MB})
+            before[name, size] = subject.memory()
+        for (name, size), figures in (await take_turns(contenders, ("ours", 6), rounds=11)).items():
+            (subject,), _ = contenders[name, size]
+            peak = (subject.peak_memory() - before[name, size]) / (size * MB)
+            found[f"{name}, {size} MB {direction}"] = {"ms per MB": figures["ms"] / size, "peak / message": peak}
+            subject.kill()
+    return found

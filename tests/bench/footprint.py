@@ -1,0 +1,99 @@
+"""What the process costs between calls: its start, and its sessions."""
+
+import asyncio
+import time
+from statistics import median
+
+from tests.bench.load import Socket, drive
+from tests.bench.subjects import OTHERS
+from tests.bench.turns import CLIENTS, MB, clients, open_idle, take_turns
+
+
+async def start(lab):
+    url, samples = lab.server().url, {name: [] for name in ("floor", "ours", "release", *lab.others)}
+    for turn in range(lab.rounds(21)):
+        for name in [name for name in samples if name not in OTHERS or turn < 5]:
+            began = time.perf_counter()
+            subject = lab.bridge(name, url)
+            await open_idle(subject.port, 1)
+            samples[name].append((time.perf_counter() - began, subject.memory() / MB))
+            subject.kill()
+    return {
+        name: dict(zip(("seconds", "MB"), map(median, zip(*each, strict=True)), strict=True))
+        for name, each in samples.items()
+    }
+
+
+async def idle(lab):
+    url, found = lab.server().url, {}
+    counts = dict.fromkeys(("floor", "ours", "release"), 2000)
+    counts |= {name: 20 if name == "supergateway" else 300 for name in lab.others}  # it starts a process for each
+    for name, count in counts.items():
+        subject = lab.bridge(name, url)
+        await open_idle(subject.port, 20)
+        before = subject.memory()
+        await open_idle(subject.port, count)
+        found[name] = {"kB": (subject.memory() - before) / count / 1000}
+        subject.kill()
+    return found
+
+
+async def dormant(lab):
+    """Sessions past --idle-timeout. Opened in waves, so that each reuses the memory of the last one's connections."""
+    url, found = lab.server().url, {}
+    for name in ("ours", "release"):
+        subject, marks = lab.bridge(name, url, "--idle-timeout", 0.5), []
+        for _ in range(12):
+            await open_idle(subject.port, 1000)
+            await asyncio.sleep(1)
+            marks.append(subject.memory())
+        found[name] = {"kB": (marks[-1] - marks[1]) / 10_000 / 1000}
+        subject.kill()
+    return found
+
+
+async def crowd(lab):
+    url = lab.server().url
+    return {
+        f"{name}, {what}": figure
+        for name in ("ours", "release")
+        for what, figure in (await crowd_of(lab, name, url)).items()
+    }
+
+
+async def crowd_of(lab, name, url):
+    async def idle_percent(subject):
+        before = subject.cpu()
+        await asyncio.sleep(30)
+        return (subject.cpu() - before) / 30 * 100
+
+    contenders = {}
+    for count in (80, 8000):
+        subject = lab.bridge(name, url)
+        opened = await open_idle(subject.port, count - CLIENTS)
+        contenders[f"{count} sessions"] = [subject], await clients(subject.port)
+    costs = await take_turns(contenders, "80 sessions", rounds=41)
+    found = {"idle CPU %": await idle_percent(subject), "a call with 8,000 sessions, to 80": costs["8000 sessions"]}
+    before, listeners = subject.memory(), [await Socket.to(subject.port) for _ in opened]
+    for listener, client in zip(listeners, opened, strict=True):
+        await listener.send(b"GET", b"/mcp", client.headers)
+    found["kB more with a GET stream"] = (subject.memory() - before) / len(opened) / 1000
+    found["idle CPU % with a GET stream each"] = await idle_percent(subject)
+    for listener in listeners:
+        listener.transport.close()
+    for (subject,), _ in contenders.values():
+        subject.kill()
+    return found
+
+
+async def soak(lab):
+    subject, megabytes = lab.bridge("ours", lab.server().url), []
+    group = [
+        client
+        for kind, count in [("session", 8), ("pool", 2), ("cookie", 2), ("streamed", 4)]
+        for client in await clients(subject.port, count, kind)
+    ]
+    for _ in range(10):
+        await drive(group, calls=100_000)
+        megabytes.append(subject.memory() / MB)
+    return {"MB after each 100,000 calls": megabytes}
