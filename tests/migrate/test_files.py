@@ -118,7 +118,7 @@ async def test_undo_keeps_what_the_client_has_written_since(machine):
 async def test_undo_keeps_an_upstream_while_an_entry_uses_it(machine, monkeypatch):
     claude, cursor = machine.put(".claude.json", ENTRY), machine.put(".cursor/mcp.json", ENTRY)
     monkeypatch.setattr(service, "reload_if_running", lambda: True)
-    assert "reloaded" in await machine.write()
+    await machine.write()
     assert "reloaded" in await machine.undo(cursor)
     assert [machine.endpoint in path.read_text() for path in (claude, cursor)] == [True, False]
     claude.write_text(claude.read_text().replace('"docs"', '"renamed"'))
@@ -207,4 +207,13 @@ async def test_nothing_moves_to_a_bridge_that_would_refuse_or_expose_it(machine,
     machine.put(".claude.json", ENTRY)
     original = machine.files()
     assert reason in await machine.write()
+    assert machine.files() == original
+
+
+async def test_nothing_moves_to_a_port_that_only_this_shell_knows(machine, monkeypatch):
+    machine.put(machine.bridge_file, "port = 1\n")
+    machine.put(".claude.json", ENTRY)
+    monkeypatch.setenv("MCPBRIDGE_PORT", str(machine.port))
+    original = machine.files()
+    assert "sets MCPBRIDGE_PORT" in await machine.write()
     assert machine.files() == original

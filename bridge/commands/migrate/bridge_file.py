@@ -1,6 +1,7 @@
 """The user's bridge.toml. Upstreams are added to it and taken out again, and all else in it stays."""
 
 import itertools
+import os
 import re
 import socket
 from collections.abc import Collection, Iterator
@@ -26,6 +27,8 @@ _IN_THE_WAY = {
     "messages_url": "it would apply to this server too. Move it into its upstream's table.",
     "upstream_cert": "it would be shown to this server too. Move it into its upstream's table.",
 }
+# A bridge that is started from this shell follows these and the service does not, so no entry would suit both.
+_OVERRIDES = tuple(sources.PREFIX + name for name in ("CONFIG", "URL", "HOST", "PORT", "TOKEN"))
 
 
 def names_for(entry_name: str) -> Iterator[str]:
@@ -43,9 +46,9 @@ def local_port(url: str) -> int | None:
         return None
 
 
-def _is_free(port: int) -> bool:
+def _is_free(port: int, host: str = "127.0.0.1") -> bool:
     try:
-        socket.create_server(("127.0.0.1", port)).close()
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError:
         return False
     return True
@@ -80,11 +83,16 @@ class BridgeFile:
     def endpoint(self, name: str) -> str:
         return str(URL.build(scheme="http", host=self._settings.host, port=self.port, path=f"/{name}/mcp"))
 
+    def has_listener(self) -> bool:
+        return not _is_free(self.port, self._settings.host)
+
     def serves(self, target: Target) -> bool:
         return any(target.address == self.endpoint(name) for name in self._existing)
 
     def check_room_for(self, target: Target) -> None:
         """Raises StaysError."""
+        if name := next(filter(os.environ.get, _OVERRIDES), None):
+            raise StaysError(f"this shell sets {name}, which overrides the bridge's file. Unset it.")
         for key, why in _IN_THE_WAY.items():
             if getattr(self._settings, key):
                 raise StaysError(f"the bridge's file sets {key} for every upstream, and {why}")

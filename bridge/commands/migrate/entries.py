@@ -19,7 +19,7 @@ from bridge.settings import NEVER_FORWARDED, check
 Entry = dict[str, Any]
 
 URL_KEYS = ("httpUrl", "serverUrl", "url")
-_TYPE_KEYS = ("type", "transport", "transportType")
+TYPE_KEYS = ("type", "transport", "transportType")
 OAUTH = "it logs in with OAuth, and the login and its tokens are tied to the server's URL"
 # Keys with which an entry would not work through the bridge, by the reason.
 _OBSTACLES = {
@@ -98,7 +98,7 @@ def _ends_in_sse(url: str) -> bool:
 
 def _of_url(client: Client, entry: Entry) -> Target | None:
     key = next((key for key in URL_KEYS if isinstance(entry.get(key), str)), None)
-    kind = next((str(entry[key]).strip().lower() for key in _TYPE_KEYS if entry.get(key)), "")
+    kind = next((str(entry[key]).strip().lower() for key in TYPE_KEYS if entry.get(key)), "")
     if key is None:
         if kind == "sse":
             raise StaysError("it has no url")
@@ -119,10 +119,10 @@ def _of_url(client: Client, entry: Entry) -> Target | None:
 def with_url(client: Client, entry: Entry, key: str, url: str) -> Entry:
     """The entry as a Streamable HTTP one. `key` held its URL, if it had one."""
     if client is GEMINI:
-        return {"httpUrl": url} | {k: v for k, v in entry.items() if k not in (*URL_KEYS, *_TYPE_KEYS)}
+        return {"httpUrl": url} | {k: v for k, v in entry.items() if k not in (*URL_KEYS, *TYPE_KEYS)}
     if client is CLINE or "transportType" in entry:  # without `type`, Cline speaks SSE whatever else it is told
         return {k: v for k, v in entry.items() if k != "transportType"} | {key: url, **CLINE.marks}
-    types = {each: "http" for each in _TYPE_KEYS if entry.get(each)}
+    types = {each: "http" for each in TYPE_KEYS if entry.get(each)}
     return {**entry, **types, **client.marks, key: url}
 
 

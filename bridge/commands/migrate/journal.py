@@ -1,15 +1,20 @@
 """What --undo needs. It holds the old entries, secrets and all, so only its user can read it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from bridge.commands.migrate.entries import TYPE_KEYS, URL_KEYS
 from bridge.commands.migrate.files import File, as_object, at
 from bridge.commands.migrate.jsonc import Hunk, Place
 from bridge.commands.places import state_folder
 from bridge.errors import UsageError
+
+# A wrapper does not read these.
+_HEADER_KEYS = ("headers", "http_headers", "env_http_headers", "bearer_token_env_var")
 
 
 class Move(msgspec.Struct):
@@ -18,6 +23,37 @@ class Move(msgspec.Struct):
     after: dict[str, Any]
     upstream: str
     endpoint: str
+
+    @property
+    def url(self) -> re.Pattern[str]:
+        """The endpoint, however loopback is spelled."""
+        start, _, rest = self.endpoint.rpartition(":")
+        return re.compile(rf"(?:{re.escape(start)}|http://(?:localhost|127\.0\.0\.1|\[::1\])):{re.escape(rest)}")
+
+    def would_lose(self, now: dict[str, Any]) -> bool:
+        """Whether going back would drop an edit made since, such as a new key in the query."""
+        replaced = {key for key in (*self.before, *self.after) if self.before.get(key) != self.after.get(key)}
+        replaced.update(URL_KEYS, _HEADER_KEYS if "command" in replaced else ())
+
+        def gist(entry: dict[str, Any]) -> dict[str, str]:
+            """A client may respell the URL's key and the type, and write out empty defaults."""
+            return {
+                "url" if key in URL_KEYS else key: self.url.sub("", json.dumps(content, sort_keys=True, default=str))
+                for key, content in entry.items()
+                if content and key in replaced and not (key in TYPE_KEYS and isinstance(content, str))
+            }
+
+        return gist(now) != gist(self.after)
+
+    def reversed_in(self, now: dict[str, Any]) -> dict[str, Any]:
+        """Keys that the move changed go back, and the others stay as they are now."""
+        merged = dict(now)
+        for key in (*self.before, *self.after, *URL_KEYS, *TYPE_KEYS):
+            if key not in self.before:
+                merged.pop(key, None)
+            elif self.before[key] != self.after.get(key):
+                merged[key] = self.before[key]
+        return merged
 
 
 class Edit(msgspec.Struct):
@@ -28,12 +64,11 @@ class Edit(msgspec.Struct):
     moves: list[Move]
     hunks: list[Hunk]
 
-    def reversed_in(self, file: File) -> tuple[str, list[Move]]:
-        """The file's text with the old entries, and the moves which that takes back."""
-        moves = [move for move in self.moves if move.endpoint in str(at(file.content, move.place))]
-        changes = {move.place: _merged(move, at(file.content, move.place)) for move in moves}
+    def reversed_in(self, file: File, moves: list[Move]) -> str:
+        """The file's text with the old entries of these moves."""
+        changes = {move.place: move.reversed_in(as_object(at(file.content, move.place))) for move in moves}
         if not changes:
-            return file.text, []
+            return file.text
         # Where the client has not touched them, the entries get their very bytes back.
         pieces, rest = list[str](), file.text
         for old, new in self.hunks:
@@ -42,19 +77,7 @@ class Edit(msgspec.Struct):
                 pieces += head, old
                 rest = tail
         text = "".join([*pieces, rest])
-        return text if file.means(text, changes) else file.edited(changes)[0], moves
-
-
-def _merged(move: Move, now: Any) -> dict[str, Any]:
-    """Keys that the move changed go back, and the others stay as they are now."""
-    before, after, merged = move.before, move.after, dict(as_object(now))
-    for key in (*before, *after):
-        if key not in before:
-            merged.pop(key, None)
-        elif before[key] != after.get(key):
-            merged[key] = before[key]
-    # A client may have respelled the URL's key.
-    return {key: content for key, content in merged.items() if move.endpoint not in str(content)}
+        return text if file.means(text, changes) else file.edited(changes)[0]
 
 
 class Journal(msgspec.Struct):
@@ -64,12 +87,12 @@ class Journal(msgspec.Struct):
     bridge_port: int | None = None  # the port, if it was added too
 
 
-def _path() -> Path:
+def path() -> Path:
     return state_folder() / "migrated.json"
 
 
 def load() -> tuple[Journal, File]:
-    file = File(_path())
+    file = File(path())
     try:
         return msgspec.convert(file.content, Journal), file
     except msgspec.ValidationError:

@@ -3,12 +3,13 @@
 import os
 import re
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bridge.commands import service
-from bridge.commands.migrate import journal
-from bridge.commands.migrate.files import File, at
+from bridge.commands.migrate import clients, journal
+from bridge.commands.migrate.files import File, as_object, at
 from bridge.commands.migrate.journal import Edit, Journal, Move
 from bridge.commands.migrate.jsonc import Place
 from bridge.commands.migrate.plan import Found, Plan, Step
@@ -20,7 +21,8 @@ from bridge.wire.scrub import printable
 def show(port: int | None) -> bool:
     plan = Plan(None, port, journal.load()[0].upstreams)
     if moves := _report(plan, "move"):
-        _say(f"Nothing has changed yet. To move {_entries(moves)}: mcp-sse-bridge migrate --write")
+        command = "mcp-sse-bridge migrate --write" + f" --port {port}" * bool(port)
+        _say(f"Nothing has changed yet. To move {_entries(moves)}: {command}")
     return not plan.problems
 
 
@@ -53,8 +55,11 @@ def write(named: Path | None, port: int | None) -> bool:
         if {"http", "all"} & urllib.request.getproxies().keys() and not urllib.request.proxy_bypass("127.0.0.1"):
             _say("A proxy is set here. Add 127.0.0.1 to NO_PROXY, or clients may ask the proxy for the bridge.")
     if record.edits:
-        left = "One thing is left: `mcp-sse-bridge service install`, or run `mcp-sse-bridge` yourself."
-        _say("The service has been reloaded." if service.reload_if_running() else left)
+        # A reload cannot move a service to another port, and `service install` does.
+        if service.reload_if_running() and plan.bridge.has_listener():
+            _say("The service has been reloaded.")
+        else:
+            _say("One thing is left: `mcp-sse-bridge service install`, or start or restart `mcp-sse-bridge` yourself.")
     return not plan.problems
 
 
@@ -85,18 +90,21 @@ def undo(named: Path | None) -> bool:
     if not chosen and (named or not record.upstreams):
         _say("Nothing to undo.")
         return True
-    problems, texts = [], {}
+    problems, moves = list[str](), [move for edit in chosen for move in edit.moves]
+    settled: set[tuple[str, Place]] = set()
     for edit in reversed(chosen):
         try:
-            texts[edit.path] = _restore(edit)
-            record.edits.remove(edit)
+            problems += _restore(edit, settled)
         except UsageError as error:
             problems.append(str(error))
+    record.edits = [edit for edit in record.edits if edit.moves]
     used = {move.upstream for edit in record.edits for move in edit.moves}
-    for move in (move for edit in chosen for move in edit.moves if move.upstream not in used):
-        if move.upstream in record.upstreams and any(move.endpoint in text for text in texts.values()):
+    texts = _client_texts([Path(edit.path) for edit in chosen])
+    for move in moves:
+        users = (path for path, text in texts.items() if move.url.search(text))
+        if move.upstream in record.upstreams.keys() - used and (user := next(users, None)):
             del record.upstreams[move.upstream]
-            _say(f"kept the upstream {move.upstream}, which an entry that was renamed or added since still uses")
+            _say(f"kept the upstream {move.upstream}, which {_short(user)} still uses")
     try:
         serves = _remove_upstreams(record, [name for name in record.upstreams if name not in used])
     except UsageError as error:
@@ -114,15 +122,40 @@ def undo(named: Path | None) -> bool:
     return not problems
 
 
-def _restore(edit: Edit) -> str:
+def _restore(edit: Edit, settled: set[tuple[str, Place]]) -> list[str]:
+    """Leaves in `edit` the moves that cannot be taken back, and returns why. `settled` were reported before."""
     file = File(Path(edit.path), is_toml=edit.is_toml)
-    text, restored = edit.reversed_in(file)
-    file.replace(text)
-    _say(_short(file.path))
+    now = {move.place: as_object(at(file.content, move.place)) for move in edit.moves}
+    pointing = [move for move in edit.moves if move.url.search(str(now[move.place]))]
+    stuck = [move for move in pointing if move.would_lose(now[move.place])]
+    file.replace(edit.reversed_in(file, [move for move in pointing if move not in stuck]))
+    lines, problems = [], []
     for move in edit.moves:
-        name = _label(move.place)
-        _say(f"  restored  {name}" if move in restored else f"  left      {name}: it does not point at the bridge")
-    return text
+        name, is_news = _label(move.place), (edit.path, move.place) not in settled
+        settled.add((edit.path, move.place))
+        if move in pointing and move not in stuck:
+            lines.append(f"  restored  {name}")
+        elif is_news and move in stuck:
+            problems.append(
+                f"{_short(file.path)}: {name} was edited after it moved, and going back would lose that. "
+                f"Put it back by hand, and run this again. The old entry is in {_short(journal.path())}."
+            )
+        elif is_news:
+            lines.append(f"  left      {name}: it does not point at the bridge")
+    for line in [_short(file.path), *lines] if lines else ():
+        _say(line)
+    edit.moves = stuck
+    return problems
+
+
+def _client_texts(paths: list[Path]) -> dict[Path, str]:
+    """Of these files and all that can be found. An entry may have been renamed, or copied to another."""
+    found = (path for client in clients.CLIENTS for path in clients.existing(client.user_files + client.project_files))
+    texts = {}
+    for path in dict.fromkeys([*paths, *found]):
+        with suppress(OSError):
+            texts[path] = path.read_bytes().decode(errors="replace")
+    return texts
 
 
 def _remove_upstreams(record: Journal, names: list[str]) -> bool:
@@ -156,7 +189,8 @@ def _report(plan: Plan, verb: str) -> int:
         _say("Found no client's file, for this user or in this folder.")
     count = sum(len(found.moves) for found in plan.found)
     if count and plan.bridge.tables:
-        _say(f"The bridge: {_short(plan.bridge.file.path)}: port {plan.bridge.port}, {', '.join(plan.bridge.tables)}")
+        _say(f"The bridge: {_short(plan.bridge.file.path)}")
+        _say(f"  serves {', '.join(plan.bridge.tables)} on port {plan.bridge.port}")
     _say("")
     for problem in plan.problems:
         _say(f"FAIL  {problem}")

@@ -85,7 +85,7 @@ class Plan:
             if policy := clients.restricting_policy(found.client):
                 reason = f"{policy} allows or denies servers by their URL or command"
             elif not is_named and found.file.is_tracked():
-                reason = "git tracks this file, and others would get your loopback URL. Name the file to move it."
+                reason = "git tracks this file, and others would get your loopback URL. To move it: --write FILE"
             else:
                 found.file.check_writable()
                 return
