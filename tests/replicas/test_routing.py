@@ -22,7 +22,7 @@ async def test_named_replicas_need_no_hop_until_one_stops(replicas, balance, old
     await unmoved.post(hello())
     await stream.next()
     for count in (1, 2, 3):
-        assert [await client.result("count") for client in clients] == [{"count": count}] * 6
+        assert [(await client.result("count"))["count"] for client in clients] == [count] * 6
         await unmoved.post(tool("count"))
         assert (await stream.next())["result"] == {"count": count}
     assert await hops(three) == 0
