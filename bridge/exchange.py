@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
+import msgspec
 from aiohttp import HttpVersion11, web
 
 from bridge import cors
@@ -18,22 +19,20 @@ from bridge.wire.message import Message
 WRITE_TIMEOUT = 60.0
 
 
-class Exchange:
+class Exchange(msgspec.Struct, eq=False):
     """A request that the guard has let in. It is also the reader of the stream that answers it."""
 
+    request: web.Request
+    caller: Caller
+    mount: Mount
+    driver: Driver
     body: bytes | bytearray = b""
     upload: Upload | None = None  # counts a body that is not small against --max-buffered
-    batch = False
+    batch: bool = False
+    messages: list[Message] = msgspec.field(default_factory=list)
+    requests: list[Message] = msgspec.field(default_factory=list)  # those of the messages that need a response
     session: Session | None = None  # set by the gate, if the request names one
     _woken: asyncio.Future[None] | None = None
-
-    def __init__(self, request: web.Request, caller: Caller, mount: Mount, driver: Driver) -> None:
-        self.request = request
-        self.caller = caller
-        self.mount = mount
-        self.driver = driver
-        self.messages: list[Message] = []
-        self.requests: list[Message] = []  # those of the messages that need a response
 
     def wake(self) -> None:
         woken, self._woken = self._woken, None

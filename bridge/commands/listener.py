@@ -11,9 +11,9 @@ import sys
 import time
 from collections import OrderedDict
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
-from aiohttp import EMPTY_PAYLOAD, StreamReader, web
+from aiohttp import EMPTY_PAYLOAD, StreamReader, hdrs, web
 from yarl import URL
 
 from bridge.errors import UsageError
@@ -49,7 +49,7 @@ class _Socket(asyncio.Protocol):
         self._listener.close_silent()
 
     def data_received(self, data: bytes) -> None:
-        if self.body.is_eof():  # so these bytes are a header's
+        if b"\r\n\r\n" not in data and self.body.is_eof():  # so these bytes are part of a header
             self._listener.owing_header.setdefault(self, time.monotonic())
         self._handler.data_received(data)
 
@@ -74,7 +74,8 @@ class Listener:
         self.owing_header: OrderedDict[_Socket, float] = OrderedDict()  # since when; the oldest first
         self._max_owing = file_limit // 2
         self._new_handler = runner.server
-        self._serve, runner.server.request_handler = runner.server.request_handler, self._watch_request
+        self._use_routes(runner)
+        runner.server.request_handler = self._watch_request
         self._settings = settings
         self._tls = server_certificate(settings)
         self._closed = False
@@ -83,8 +84,14 @@ class Listener:
         """From the next request on, also on sockets that are open. `app` must have nothing to start or to clean up."""
         runner = web.AppRunner(app)
         await runner.setup()
+        self._use_routes(runner)
+
+    def _use_routes(self, runner: web.AppRunner) -> None:
         assert runner.server is not None
         self._serve = runner.server.request_handler
+        # The handlers that take every method are those for MCP. Finding them here saves a twentieth of a call.
+        routes = [route for route in runner.app.router.routes() if route.method == "*"]
+        self._by_path: dict[str, Any] = {route.resource.canonical: route.handler for route in routes if route.resource}
 
     def use_certificate(self, context: ssl.SSLContext | None) -> None:
         """For new sockets. A port's own context cannot be replaced, but it can hand each handshake to another."""
@@ -154,8 +161,9 @@ class Listener:
             return await self._serve(request)
         self.owing_header.pop(client, None)
         client.body, client.serving = request.content, True
+        serve = self._serve if hdrs.EXPECT in request.headers else self._by_path.get(request.raw_path, self._serve)
         try:
-            response = await self._serve(request)
+            response: web.StreamResponse = await serve(request)
         finally:
             client.serving, client.answered_at = False, time.monotonic()
         if self._closed and not response.prepared:  # or a probe that keeps its socket would keep it in use

@@ -5,11 +5,12 @@ from enum import Enum, IntEnum, auto
 from functools import partial
 from typing import Protocol
 
+import msgspec
 from msgspec import Raw
 
 from bridge.core.caller import Caller, Credentials
 from bridge.core.clients import Client, ClientKey
-from bridge.core.clock import NO_TIMER
+from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.connection import Confirm, Connection, Post, ignore
 from bridge.core.upstream import MAX_TOOL_BYTES, Upstream
 from bridge.errors import Failure
@@ -90,42 +91,53 @@ class Callback:
         self._done(outcome)
 
 
-_NOBODY = Callback(ignore)
+NOBODY, _NO_CALLER = Callback(ignore), Caller()
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """A conversation moves it from state to state. Anyone may `end` it, and only the first outcome counts."""
 
-    state = NEW
-    translated = False  # it is of revision 2026-07-28, whose additions the server must not see
-    as_task = False  # the server runs its tool only as a task, which the client knows nothing of
-    task_id: Raw | None = None  # once that has begun. The call then waits for `tasks/result`
-    progress_id = 0  # its id before that
-    left: Callable[["Call"], None] | None = None  # tells its conversation that it has ended
-    id = 0  # towards the server, where it is also the progress token
-    table: dict[int, "Call"] | None = None  # its conversation's calls
+    upstream: Upstream
+    message: Message
+    credentials: Credentials
+    sink: Sink
+    goal: Goal = RESPONSE
+    method: str = ""
+    token: Raw | None = None  # the client's progress token
+    state: CallState = NEW
+    translated: bool = False  # it is of revision 2026-07-28, whose additions the server must not see
+
+    id: int = 0  # towards the server, where it is also the progress token
+    table: "dict[int, Call] | None" = None  # its conversation's calls
+    left: "Callable[[Call], None] | None" = None  # tells its conversation that it has ended
     connection: Connection | None = None  # where it was last sent
     post: Post | None = None  # while that POST is under way
     refusal: Failure | None = None  # how that POST failed
-    repeatable = True  # until it has been sent again, or the server has asked the client something
-    received = started = sent_at = deadline = time_left = 0.0
-    timer = NO_TIMER
-    client: Client | None = None  # unless the call is the bridge's own
-    caller = Caller()
-    session_name = ""
-    trace: dict[str, str] | None = None  # goes into the request's `_meta`
+    repeatable: bool = True  # until it has been sent again, or the server has asked the client something
     release_request: Callable[[], None] | None = None  # once it has charged its message to the budget
 
-    def __init__(
-        self, upstream: Upstream, message: Message, credentials: Credentials, sink: Sink, goal: Goal = RESPONSE
-    ) -> None:
-        self.upstream = upstream
-        self.message = message = mend.from_client(message, upstream.note_mending)
+    as_task: bool = False  # the server runs its tool only as a task, which the client knows nothing of
+    task_id: Raw | None = None  # once that has begun. The call then waits for `tasks/result`
+    progress_id: int = 0  # its id before that
+
+    received: float = 0.0
+    started: float = 0.0
+    sent_at: float = 0.0
+    deadline: float = 0.0
+    time_left: float = 0.0
+    timer: Timer = NO_TIMER
+    _expired: "Callable[[Call], None]" = ignore
+
+    client: Client | None = None  # unless the call is the bridge's own
+    caller: Caller = _NO_CALLER
+    session_name: str = ""
+    trace: dict[str, str] | None = None  # goes into the request's `_meta`
+
+    def __post_init__(self) -> None:
+        self.message = message = mend.from_client(self.message, self.upstream.note_mending)
         self.method = message.method
-        self.credentials = credentials
-        self.sink = sink
-        self.goal = goal
-        self.token = progress_token(message) if message.meta else None  # the client's
+        if "progressToken" in message.meta:
+            self.token = progress_token(message)
 
     def introduce(self, client: ClientKey, caller: Caller, session_name: str = "") -> None:
         """It is a client's request, and not the bridge's own."""
@@ -238,8 +250,7 @@ class Call:
 
     def _allow(self, seconds: float) -> None:
         clock = self.upstream.clock
-        self.timer.cancel()
-        self.deadline = clock.now + seconds
+        self.timer.action, self.deadline = None, clock.now + seconds
         self.timer = clock.at(self.deadline, self._watch_deadline)
 
     def _watch_deadline(self) -> None:
@@ -264,7 +275,7 @@ class Call:
     def end(self, outcome: Outcome) -> None:
         if self.state is ENDED:
             return
-        self.move(ENDED)
+        self.state = ENDED  # which every state may move to
         if self.post and self.timer.action and not isinstance(outcome, Failure):
             # The reply has overtaken the POST, whose socket is worth keeping. It inherits the deadline.
             self.post.timer, self.timer.action = self.timer, self.post.abort
@@ -278,7 +289,7 @@ class Call:
             del self.table[self.id]
         if self.goal is RESPONSE or self.client:
             self._report(outcome)
-        sink, self.sink = self.sink, _NOBODY  # else the two would keep each other, and the message, alive
+        sink, self.sink = self.sink, NOBODY  # else the two would keep each other, and the message, alive
         sink.ended(self, outcome)
         if self.left:
             self.left(self)

@@ -8,8 +8,10 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
+import msgspec
+
 from bridge.core.caller import Credentials
-from bridge.core.clock import NO_TIMER
+from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
@@ -77,17 +79,14 @@ class Abort:
     post: "Post"
 
 
-class Post:
+class Post(msgspec.Struct, eq=False):
     """Order: POST `body`, then call `finish`. Success means that the server took the message, and nothing more."""
 
-    __slots__ = ("body", "confirm", "connection", "credentials", "timer")
-
-    def __init__(self, connection: "Connection", body: Encoded, credentials: Credentials, confirm: Confirm) -> None:
-        self.connection = connection
-        self.body = body
-        self.credentials = credentials
-        self.confirm: Confirm | None = confirm  # None once it is over
-        self.timer = NO_TIMER
+    connection: "Connection"
+    body: Encoded
+    credentials: Credentials
+    confirm: Confirm | None  # None once it is over
+    timer: Timer = NO_TIMER
 
     def finish(self, failure: Failure | None) -> None:
         confirm, self.confirm = self.confirm, None

@@ -91,13 +91,6 @@ class Conversation:
     Every call ends by its deadline. One is sent again only if that cannot run a tool twice, and only once.
     """
 
-    shared = False  # by several callers
-    hasty = False  # its client would not wait long for its first connection and its lists
-    _running: tuple[Call, ...] = ()  # those that count against --max-parallel
-    _strays: Strays | None = None
-    _told_to_wait: tuple[Failure, float] | None = None  # the refusal of a stream, and the end of its Retry-After
-    _making_way = NO_TIMER  # while clients that seem to have left may yet come back
-
     def __init__(self, upstream: Upstream, audience: Audience, setup: Setup, caller: Caller) -> None:
         self.upstream = upstream
         self.audience = audience
@@ -116,6 +109,12 @@ class Conversation:
         self._task_tokens: dict[int, Raw] = {}  # a task reports progress after its call has ended
         self._failures = 0  # of connections, in a row
         self._reconnect_timer = NO_TIMER
+        self.shared = False  # by several callers
+        self.hasty = False  # its client would not wait long for its first connection and its lists
+        self._running: tuple[Call, ...] = ()  # those that count against --max-parallel
+        self._strays: Strays | None = None
+        self._told_to_wait: tuple[Failure, float] | None = None  # a stream's refusal, and the end of its Retry-After
+        self._making_way = NO_TIMER  # while clients that seem to have left may yet come back
 
     @property
     def busy(self) -> bool:
@@ -142,7 +141,7 @@ class Conversation:
     # From the client.
 
     def start(self, call: Call) -> None:
-        call.start(self.calls, partial(recovery.expired, self))
+        call.start(self.calls, self._expired)
         self._send(call)
 
     def request(
@@ -355,9 +354,22 @@ class Conversation:
                 self._post(call, self.connection)
 
     def _post(self, call: Call, connection: Connection) -> None:
-        assert self.greeting is not None
+        upstream = self.upstream
         if self._making_way.action and call.method in revisions.MAY_ASK:
             return
+        if (call.goal is not RESPONSE or call.method not in revisions.ORDINARY) and self._settles_itself(call):
+            return
+        if not upstream.settings.max_parallel or self._takes_turn(call):
+            if call.goal is ACCEPTANCE:
+                connection.note_notification()
+            upstream.calling[connection.id] = self.has_call_in_flight
+            call.send(connection, partial(self._posted, call))
+            for roster in upstream.rosters:
+                roster.touch(connection)
+
+    def _settles_itself(self, call: Call) -> bool:
+        """Ends a call that the server need not or must not see, and says whether it has."""
+        assert self.greeting is not None
         if call.goal is CONNECTION and not self.vouches_for(call.credentials):
             call.goal, call.message = ACCEPTANCE, PING
         elif call.goal is RESPONSE and call.method.startswith("notifications/"):
@@ -372,13 +384,7 @@ class Conversation:
             call.end(Failure("method_not_found", text) if call.goal is RESPONSE else EMPTY_RESULT)
         elif call.method == "resources/subscribe" and not self.setup.has_room_for(call.message):
             call.end(Failure("invalid_params", "the subscribed URIs would exceed 256 KiB"))
-        elif not self.upstream.settings.max_parallel or self._takes_turn(call):
-            if call.goal is ACCEPTANCE:
-                connection.note_notification()
-            self.upstream.calling[connection.id] = self.has_call_in_flight
-            call.send(connection, partial(self._posted, call))
-            for roster in self.upstream.rosters:
-                roster.touch(connection)
+        return call.state is ENDED
 
     def _takes_turn(self, call: Call) -> bool:
         """Under --max-parallel. Pings and notifications never wait."""
@@ -391,6 +397,9 @@ class Conversation:
     def _free_turn(self, call: Call) -> None:
         self._running = tuple(other for other in self._running if other is not call)
         self._post_waiting()
+
+    def _expired(self, call: Call) -> None:
+        recovery.expired(self, call)
 
     def _posted(self, call: Call, failure: Failure | None) -> None:
         call.post = None

@@ -32,6 +32,9 @@ _OWN_CLOSE_SECONDS = 3600.0
 
 def session_id_of(upstream: Upstream, caller: Caller) -> str:
     """The cookie never joins two callers, because one program may serve many users from one jar."""
+    known = upstream.cookie_sessions.get((caller.cookie, caller.identity))
+    if known:
+        return known
     headers = [(name.lower(), _token_owner(content)) for name, content in caller.credentials.headers]
     named = ascii((upstream.name, headers, caller.credentials.query, caller.binding))
     return f"{caller.cookie}.{hashlib.sha256(named.encode()).hexdigest()[:32]}"
@@ -72,6 +75,8 @@ class CookieSession(Session):
     def __init__(self, pool: Pool, session_id: str, caller: Caller, transport: str, keeper: Keeper) -> None:
         super().__init__(pool.upstream, session_id, caller, transport, keeper)
         self._pool = pool
+        self._has_answered = False
+        self._known_as = caller.cookie, caller.identity
         self._sockets: dict[Hashable, float | None] = {}  # each with the time of its last reply, if that was JSON
 
     @property
@@ -79,8 +84,8 @@ class CookieSession(Session):
         return len(self.lane.requests)
 
     @property
-    def _open_requests(self) -> int:
-        return len(self.lane.requests) + len(self.lane.watchers)
+    def _full(self) -> bool:
+        return len(self.lane.requests) + len(self.lane.watchers) >= self.upstream.settings.max_calls
 
     @property
     def listening(self) -> bool:
@@ -103,24 +108,26 @@ class CookieSession(Session):
         return None
 
     def run(self, request: SessionlessRequest) -> None:
-        def ended(outcome: Outcome) -> None:
-            self.lane.finished(request, outcome)
-            if self.conversation.greeting:
-                self._keeper.used(self, for_calls=True)
-            elif not (self.conversation.had_connection or self.conversation.calls or self.lane.watchers):
-                self._keeper.end(self, "its handshake failed")
-
-        self.touch()
-        if refusal := self._refusal(self._open_requests):
-            request.call.refuse(refusal)
+        self._keeper.used(self, for_calls=self.conversation.greeting is not None)
+        if self._full:
+            request.call.refuse(self._too_many_calls())
         else:
-            request.on_end = ended
+            request.on_end = self._ended
             self.lane.run(request)
+
+    def _ended(self, request: SessionlessRequest, outcome: Outcome) -> None:
+        self.lane.finished(request, outcome)
+        self.last_used = self.upstream.clock.now
+        if self.conversation.greeting and not self._has_answered:
+            self._has_answered = True
+            self._keeper.used(self, for_calls=True)
+        elif not (self.conversation.had_connection or self.conversation.calls or self.lane.watchers):
+            self._keeper.end(self, "its handshake failed")
 
     def subscribe(self, subscription: Subscription) -> None:
         self.touch()
         subscription.on_end = self.touch
-        subscription.open(self._refusal(self._open_requests) or self.lane)
+        subscription.open(self._too_many_calls() if self._full else self.lane)
 
     def socket_used(self, socket: Hashable, *, json_reply: bool) -> bool:
         """For a client that keeps its idle sockets open for as long as it lives. True if this one is new."""
@@ -140,9 +147,11 @@ class CookieSession(Session):
     def _join_conversation(self, initialize_params: bytes, caller: Caller) -> None:
         make = partial(Lane, self.upstream, [], Setup(initialize_params), caller, common=False)
         self.lane = self._pool.take_discovered(caller, initialize_params) or make()
+        self.upstream.cookie_sessions[self._known_as] = self.id
         self.lane.private, self.lane.siblings = True, [self.lane]
         self.conversation = self.lane.conversation
         self.conversation.footprint.give_up = self._give_up_if_idle
 
     def _leave_conversation(self, failure: Failure) -> None:
+        self.upstream.cookie_sessions.pop(self._known_as, None)
         self.lane.close(failure)

@@ -47,10 +47,6 @@ class Lane:
     In the pool, a log or a question reaches a request only while that is the lane's one user.
     """
 
-    private = False
-    only_discovered = False  # nothing but `server/discover` has used it, so it may yet become private
-    discovered_again = False  # a further client has arrived since it was first used
-
     def __init__(
         self, upstream: Upstream, siblings: list["Lane"], setup: Setup, caller: Caller, *, common: bool
     ) -> None:
@@ -63,6 +59,9 @@ class Lane:
         self.catalog = Catalog(self.conversation)
         self.requests: dict[SessionlessRequest, None] = {}
         self.watchers: dict[Watcher, None] = {}
+        self.private = False
+        self.only_discovered = False  # nothing but `server/discover` has used it, so it may yet become private
+        self.discovered_again = False  # a further client has arrived since it was first used
         self.users = 0
         self.watches = 0  # loans that leave the lane to others
         self.reserved = False  # for its one user

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from bridge.core.buffer import Buffer
+from bridge.core.call import NOBODY, Call
 from bridge.core.caller import Caller
 from bridge.core.cookie_session import CookieSession
 from bridge.core.pool import Loan, Pool, Use
@@ -81,18 +82,22 @@ class Mount:
         param_headers: dict[str, str] | None = None,
     ) -> Stream:
         """Without a `profile`, the requests are of 2025, under --sessions never."""
-        stream = Stream(Buffer(self.upstream, caller.share), [request.id for request in requests], form)
+        share = session.share if session else caller.share
+        stream = Stream(Buffer(self.upstream, share), [request.id for request in requests], form)
         stream.attach(reader, streaming=False)
-        for request in requests:
-            if profile is None and request.method in revisions.NEEDS_SESSION:
-                text = f"{request.method[:80]} needs a session (--sessions never)"
-                stream.respond(request.id, Failure("method_not_found", text))
-            elif isinstance(session, CookieSession):
-                session.run(
-                    SessionlessRequest(request, caller, stream, self.parking, profile, param_headers, session.name)
-                )
+        for message in requests:
+            if profile is None and message.method in revisions.NEEDS_SESSION:
+                text = f"{message.method[:80]} needs a session (--sessions never)"
+                stream.respond(message.id, Failure("method_not_found", text))
+                continue
+            call = Call(self.upstream, message, caller.credentials, NOBODY)
+            request = SessionlessRequest(call, caller, stream, profile, param_headers, self.parking)
+            if isinstance(session, CookieSession):
+                request.begin(session.name)
+                session.run(request)
             else:
-                self.pool.run(SessionlessRequest(request, caller, stream, self.parking, profile, param_headers))
+                request.begin()
+                self.pool.run(request)
         return stream
 
     def resume(self, retry: Message, caller: Caller, session: Session | None, form: Form, reader: Reader) -> Stream:

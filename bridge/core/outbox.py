@@ -23,11 +23,11 @@ class Outbox(Buffer):
     """The audience of a session's conversation. `refuse` answers a question that no stream has taken."""
 
     pinned = False
-    program = programs.ORDINARY
 
     def __init__(self, upstream: Upstream, share: int, epoch: int, refuse: Callable[[Question, Failure], None]) -> None:
         super().__init__(upstream, share)
         self.epoch = epoch
+        self.program = programs.ORDINARY
         self.gets: list[Stream] = []
         self.calls: dict[Call, Stream] = {}  # those in flight, oldest first
         self._refuse = refuse

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 
+import msgspec
+
 from bridge.core.caller import Caller
 from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.conversation import ConversationState
@@ -55,8 +57,7 @@ class Group:
     timer: Timer = NO_TIMER  # serves the queue
 
 
-@dataclass(eq=False, slots=True)
-class Loan:
+class Loan(msgspec.Struct, eq=False):
     """A claim on a lane. Whoever makes it gives it back, whether or not it was granted."""
 
     caller: Caller
@@ -91,7 +92,8 @@ class Pool:
         call, profile = request.call, request.profile
         may_be_asked = call.method in revisions.MAY_ASK and (profile is None or profile.can_be_asked)
         use = ALONE if request.level or may_be_asked else SHARED
-        loan = Loan(request.caller, profile.initialize_params if profile else OWN_PARAMS, use)
+        params = profile.initialize_params if profile else OWN_PARAMS
+        loan = Loan(request.caller, params, use, share=request.stream.buffer.share)
 
         def granted(lane: Lane | Failure) -> None:
             if isinstance(lane, Lane):
@@ -99,7 +101,7 @@ class Pool:
             else:
                 call.refuse(lane)
 
-        def ended(outcome: Outcome) -> None:
+        def ended(_: SessionlessRequest, outcome: Outcome) -> None:
             if lane := loan.lane:
                 lane.finished(request, outcome)
                 # A call that was cut short may yet log or ask something, which the next would take for its own.
@@ -113,7 +115,7 @@ class Pool:
 
     def borrow(self, loan: Loan, granted: Callable[[Lane | Failure], object]) -> None:
         """`granted` gets the lane, at once or after a wait in the caller's queue."""
-        loan.share = share = loan.caller.share
+        loan.share = share = loan.share or loan.caller.share
         held, limit = self._loans.get(share, 0), self.settings.max_calls
         if self._closed or held >= limit:
             text = f"this caller already has {limit} calls in flight (--max-calls)."
@@ -220,7 +222,7 @@ class Pool:
     def _lend(self, group: Group, loan: Loan) -> Lane | None:
         for lane in group.lanes:
             taken = lane.users if loan.use is ALONE else lane.reserved and loan.use is SHARED
-            if not taken and _fits(lane, loan.initialize_params):
+            if not taken and lane.conversation.setup.initialize_params == loan.initialize_params:
                 break
         else:
             if len(group.lanes) >= self.settings.max_channels_per_caller:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from bridge.core.call import PING, Call, Goal
 from bridge.core.caller import NO_CREDENTIALS, Caller, Credentials
@@ -43,16 +43,16 @@ class Keeper(Protocol):
 class Session:
     """A conversation, the client's streams, and who may use them. A registry owns it, and decides when it ends."""
 
-    revision = ""  # empty until `initialize` has been answered
-    client_name = ""
-    leaving = False  # it is among the upstream's departures
-    opening = False  # `initialize` is under way
-
     def __init__(self, upstream: Upstream, session_id: str, caller: Caller, transport: str, keeper: Keeper) -> None:
         self.upstream = upstream
         self.id = session_id
         self.key = key_of(session_id)
+        self.name = self.key[:8]  # for logs and listings
         self.transport = transport
+        self.revision = ""  # empty until `initialize` has been answered
+        self.client_name = ""
+        self.leaving = False  # it is among the upstream's departures
+        self.opening = False  # `initialize` is under way
         self.caller = caller  # who opened it here
         self.share = caller.share
         self.binding = binding_of(session_id, caller)
@@ -63,11 +63,6 @@ class Session:
         self.conversation = Conversation(upstream, self.outbox, Setup(OWN_PARAMS), caller)  # until `initialize`
         self._keeper = keeper
         self._strength = caller.credentials.strength
-
-    @property
-    def name(self) -> str:
-        """For logs and listings."""
-        return self.key[:8]
 
     @property
     def client(self) -> ClientKey:
@@ -163,9 +158,9 @@ class Session:
         """`judged` hears once whether the upstream denies the credentials. It returns true if it tells the client."""
         self._keeper.used(self, for_calls=True)
         call = Call(self.upstream, request, credentials, _Reply(self, stream, judged))
-        call.introduce(self.client, self.caller, self.name)
-        if refusal := self._refusal(len(self.outbox.calls)):
-            call.refuse(refusal)
+        call.introduce((self.client_name, self.transport, self.revision), self.caller, self.name)
+        if len(self.outbox.calls) >= self.upstream.settings.max_calls:
+            call.refuse(self._too_many_calls())
         else:
             self.outbox.calls[call] = stream
             if stream.unanswered is not None:
@@ -204,10 +199,8 @@ class Session:
             self.conversation.stay_connected()
         return stream
 
-    def _refusal(self, in_flight: int) -> Failure | None:
+    def _too_many_calls(self) -> Failure:
         limit = self.upstream.settings.max_calls
-        if in_flight < limit:
-            return None
         return Failure(
             "at_capacity", f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
         )
@@ -327,15 +320,12 @@ class Session:
         self.conversation.setup.level, self.conversation.setup.subscriptions = level, subscriptions
 
 
-class _Reply:
+class _Reply(Struct, eq=False):
     """The sink of a session's call."""
 
-    __slots__ = ("_judged", "_session", "_stream")
-
-    def __init__(self, session: Session, stream: Stream, judged: Confirm | None) -> None:
-        self._session = session
-        self._stream = stream
-        self._judged = judged
+    _session: Session
+    _stream: Stream
+    _judged: Confirm | None
 
     def accepted(self) -> None:
         self._stream.accepted()

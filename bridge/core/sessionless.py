@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from bridge.core.call import Call, CallState, progress_token
 from bridge.core.caller import Caller
 from bridge.core.clients import COOKIE, SESSIONLESS
-from bridge.core.clock import NO_TIMER
+from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.connection import ignore
 from bridge.core.conversation import Conversation
 from bridge.core.question import Question
@@ -26,49 +27,43 @@ ROUND_SECONDS = 0.025
 Parking = dict[str, "SessionlessRequest"]
 
 
-class SessionlessRequest:
+class SessionlessRequest(msgspec.Struct, eq=False):
     """The sink of such a call. Without a `profile`, the client is of 2025 and cannot be asked anything.
 
     A question parks the request: the client gets `input_required`, and its retry takes the call over.
     """
 
-    # Few requests are ever asked anything, so these stay with the class until one is.
-    rounds = 0
-    parked_at: float | None = None
-    _handle = ""
-    _held = 0  # bytes charged to the budget while it is parked
-    _outcome: Outcome | None = None  # if it came while the request was parked
-    _timer = NO_TIMER  # closes the round, or ends the parking
-
+    call: Call
+    caller: Caller
+    stream: Stream
+    profile: stateless.Profile | None
+    param_headers: dict[str, str] | None  # its Mcp-Param-*
+    _parking: Parking
+    _request_id: bytes = b""
+    level: str = ""
     conversation: Conversation | None = None  # once it has been lent one
-    shares_questions = False  # what it is asked may belong to another call of the same client
-    on_end: Callable[[Outcome], None] = staticmethod(ignore)
+    shares_questions: bool = False  # what it is asked may belong to another call of the same client
+    on_end: "Callable[[SessionlessRequest, Outcome], None]" = ignore
+    unanswered: dict[str, Question] = msgspec.field(default_factory=dict)
+    rounds: int = 0
+    parked_at: float | None = None
+    _round: dict[str, Question] = msgspec.field(default_factory=dict)  # what the client was asked last
+    _handle: str = ""
+    _held: int = 0  # bytes charged to the budget while it is parked
+    _outcome: Outcome | None = None  # if it came while the request was parked
+    _timer: Timer = NO_TIMER  # closes the round, or ends the parking
 
-    def __init__(
-        self,
-        message: Message,
-        caller: Caller,
-        stream: Stream,
-        parking: Parking,
-        profile: stateless.Profile | None,
-        param_headers: dict[str, str] | None,
-        session_name: str = "",
-    ) -> None:
-        self.caller = caller
-        self.profile = profile
-        self.param_headers = param_headers  # its Mcp-Param-*
-        self.level = stateless.log_level(message) if profile else ""
-        self.call = Call(stream.buffer.upstream, message, caller.credentials, self)
-        self.call.translated = profile is not None
+    def begin(self, session_name: str = "") -> None:
+        """Become the sink of its call."""
+        call, profile = self.call, self.profile
+        call.sink, self._request_id = self, call.message.id
         transport = COOKIE if session_name else SESSIONLESS
-        client = (profile.name, transport, revisions.STATELESS) if profile else ("", transport, "")
-        self.call.introduce(client, caller, session_name)
-        self.stream = stream
-        self._parking = parking
-        self._request_id = message.id
-        self.unanswered: dict[str, Question] = {}
-        self._round: dict[str, Question] = {}  # what the client was asked last
-        stream.on_cut += (self._hang_up,)
+        if profile:
+            call.translated, self.level = True, stateless.log_level(call.message)
+            call.introduce((profile.name, transport, revisions.STATELESS), self.caller, session_name)
+        else:
+            call.introduce(("", transport, ""), self.caller)
+        self.stream.on_cut += (self._hang_up,)
 
     # From the client.
 
@@ -173,7 +168,7 @@ class SessionlessRequest:
             fits = isinstance(outcome, Failure) or self._hold(outcome)
             self._outcome = outcome if fits else Failure("result_gone", "the result was dropped, at --max-buffered")
         on_end, self.on_end = self.on_end, ignore  # it refers to this request, and so to its message
-        on_end(outcome)
+        on_end(self, outcome)
 
     def _deliver(self, outcome: Outcome) -> None:
         if self.profile is None or isinstance(outcome, Failure):

@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, IntEnum, auto
-from typing import Literal, Protocol
+from typing import Literal, Protocol, cast
 
+import msgspec
 from msgspec import Raw
 
-from bridge.core.clock import NO_TIMER
+from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
@@ -28,24 +29,28 @@ class Kind(Enum):
     RESPONSE = auto()
 
 
-class Event:
+_NOTIFICATION, _REQUEST = Kind.NOTIFICATION, Kind.REQUEST
+
+
+class Event(msgspec.Struct, eq=False):
     """One message in a stream's queue, or in the copies that are kept for resumption."""
 
-    __slots__ = ("answers", "at", "data", "failure", "kept", "kind", "sequence", "size", "stream", "weight", "writers")
-    stream: "Stream"
-    at: float
+    kind: Kind
+    data: Encoded
+    answers: bytes = b""  # the client's request id
+    failure: Failure | None = None
+    stream: "Stream" = cast("Stream", None)  # set when it is queued
+    at: float = 0.0
+    sequence: int = 0  # set when a reader takes it
+    kept: bool = True  # by its buffer. It counts in the budget until neither that nor a writer has it
+    writers: int = 0
+    size: int = 0
+    weight: int = 0  # its share of MAX_QUEUED
 
-    def __init__(self, kind: Kind, data: Encoded, answers: bytes = b"", failure: Failure | None = None) -> None:
-        self.kind = kind
-        self.data = data
-        self.size = len(data) + (RESPONSE_OVERHEAD if answers else _OVERHEAD)
-        self.answers = answers  # the client's request id
-        self.failure = failure
-        self.sequence = 0  # set when a reader takes it
-        self.kept = True  # by its buffer. It counts in the budget until neither that nor a writer has it
-        self.writers = 0
-        # Its share of MAX_QUEUED. Capped, so that one very large notification still gets through.
-        self.weight = 0 if answers or kind is Kind.REQUEST else min(self.size, MAX_QUEUED // 3)
+    def __post_init__(self) -> None:
+        self.size = len(self.data) + (RESPONSE_OVERHEAD if self.answers else _OVERHEAD)
+        if not self.answers and self.kind is not _REQUEST:
+            self.weight = min(self.size, MAX_QUEUED // 3)  # so that one very large notification still gets through
 
 
 class StreamState(IntEnum):
@@ -96,32 +101,35 @@ class Keeper(Protocol):
     def event_id(self, stream: "Stream", event: Event | None) -> bytes: ...
 
 
-class Stream:
+class Stream(msgspec.Struct, eq=False):
     """The messages for one HTTP response. In a session it can outlive that response, and go on in another."""
 
-    _sole_size = 0  # as charged to the budget
-    may_hold_logs = False  # or requests. It spares a search of a long queue
+    buffer: Keeper
+    unanswered: list[bytes] | None  # request ids, as far as the client knows; None for a stream without end
+    form: Form = "auto"
+    number: int = 0
+    state: StreamState = UNREAD
+    owed: int = 0  # responses that have not come yet
+    queue: deque[Event] = msgspec.field(default_factory=deque)
+    weight: int = 0
+    sole: Encoded | None = None  # a response that is all there is, and so never needs the queue
+    reader: Reader | None = None
+    resumable: bool = False  # the client has seen an event id
+    may_hold_logs: bool = False  # or requests. It spares a search of a long queue
+    on_cut: tuple[Callable[[], None], ...] = ()  # called if its response ends before it has finished
+    _sole_size: int = 0  # as charged to the budget
+    _quiet_timer: Timer = NO_TIMER
 
-    def __init__(self, buffer: Keeper, request_ids: list[bytes] | None, form: Form = "auto", number: int = 0) -> None:
-        self.buffer = buffer
-        self.form = form
-        self.number = number or buffer.next_number()
-        self.state = UNREAD
-        self.unanswered = request_ids  # as far as the client knows; None for a stream without end
-        self.owed = len(request_ids or ())  # responses that have not come yet
-        self.queue: deque[Event] = deque()
-        self.weight = 0
-        self.sole: Encoded | None = None  # a response that is all there is, and so never needs the queue
-        self.reader: Reader | None = None
-        self.resumable = False  # the client has seen an event id
-        self.on_cut: tuple[Callable[[], None], ...] = ()  # called if its response ends before it has finished
-        self._quiet_timer = NO_TIMER
-        buffer.streams[self.number] = self
+    def __post_init__(self) -> None:
+        self.number = self.number or self.buffer.next_number()
+        self.owed = len(self.unanswered or ())
+        self.buffer.streams[self.number] = self
 
     def _move(self, state: StreamState) -> None:
         assert state in _MOVES[self.state], (self.state, state)
         self.state = state
-        self._wake()
+        if self.reader:
+            self.reader.wake()
 
     def _wake(self) -> None:
         if self.reader:
@@ -162,8 +170,9 @@ class Stream:
         """Whoever takes an event calls `buffer.written` when it needs it no more."""
         event = self.queue.popleft()
         event.writers += 1
-        self._weigh(-event.weight)
-        if event.answers and self.unanswered and event.answers in self.unanswered:
+        if event.weight:
+            self._weigh(-event.weight)
+        elif event.answers and self.unanswered and event.answers in self.unanswered:
             self.unanswered.remove(event.answers)
         self.buffer.taken(event)
         return event
@@ -229,9 +238,10 @@ class Stream:
     def add(self, event: Event, *, first: bool = False) -> None:
         """Queue an event that the buffer already counts."""
         event.stream, event.sequence = self, 0
-        self.may_hold_logs |= event.kind is not Kind.NOTIFICATION
+        self.may_hold_logs |= event.kind is not _NOTIFICATION
         (self.queue.appendleft if first else self.queue.append)(event)
-        self._weigh(event.weight)
+        if event.weight:
+            self._weigh(event.weight)
 
     def extract(self, wanted: Callable[[Event], object]) -> list[Event]:
         """Take some events out of the queue. The buffer still counts them."""

@@ -20,6 +20,8 @@ INTRODUCED_IN = {
 LISTS = frozenset({"tools/list", "prompts/list", "resources/list", "resources/templates/list"})
 # Safe to send a second time.
 READS = LISTS | {"ping", "resources/read", "prompts/get", "completion/complete"}
+# Every revision has these, and they go to the server as they are.
+ORDINARY = READS | {"tools/call"}
 # Their effect lasts as long as the connection, so they are replayed on the next one.
 SETTERS = frozenset({"logging/setLevel", "resources/subscribe", "resources/unsubscribe"})
 CLIENT_METHODS = READS | SETTERS | INTRODUCED_IN.keys() | {"initialize", "tools/call"}
