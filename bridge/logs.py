@@ -128,9 +128,9 @@ def configure(level: str, form: str) -> None:
         structlog.processors.JSONRenderer()
         if form == "json"
         else structlog.dev.ConsoleRenderer(
+            0,  # no padding of the event. structlog has renamed this parameter, so it goes by position
             colors=False,
             repr_native_str=True,
-            pad_event_to=0,
             sort_keys=False,
             exception_formatter=structlog.dev.plain_traceback,
         )
@@ -142,7 +142,7 @@ def configure(level: str, form: str) -> None:
             structlog.processors.format_exc_info,  # plain, because a rich traceback shows local variables
             renderer,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
         logger_factory=lambda *_: stderr,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)

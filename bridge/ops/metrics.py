@@ -61,4 +61,4 @@ async def metrics(bridge: Bridge, _: web.Request, __: Caller) -> web.Response:
     import prometheus_client as prometheus
 
     body = prometheus.generate_latest(_Collector(bridge)) + prometheus.generate_latest(prometheus.PROCESS_COLLECTOR)
-    return web.Response(body=body, headers={"Content-Type": prometheus.CONTENT_TYPE_PLAIN_0_0_4})
+    return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

@@ -5,6 +5,7 @@ import stat
 import tomllib
 
 import pytest
+import structlog
 
 from bridge.commands import service
 from bridge.commands.migrate import moving
@@ -52,6 +53,13 @@ class Machine:
 
     async def undo(self, file=None, ok=True):
         return await self._run(moving.undo, file, ok=ok)
+
+
+@pytest.fixture(autouse=True)
+def default_log():
+    """migrate silences the log of its process, which later tests read."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """What the spans hold, as a collector on loopback decodes them."""
 
 import asyncio
+import re
 import sys
 import time
 
@@ -278,7 +279,7 @@ async def test_a_hung_collector_holds_up_neither_calls_nor_exit(collector, bridg
     began = time.monotonic()
     assert await asyncio.to_thread(process.stop) == 0
     assert time.monotonic() - began < 10
-    assert 1 <= process.output.count("Queue full") <= 3
+    assert 1 <= len(re.findall("Queue (?:is )?full", process.output)) <= 3
 
 
 @pytest.mark.parametrize(
