@@ -1,4 +1,6 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
@@ -7,13 +9,18 @@ RELEASES := $(foreach commit,$(shell cat tests/promises/releases.txt),\
 	$(shell git cat-file -e '$(commit)^{commit}' 2>/dev/null && echo .peers/release-$(commit)/ready))
 # test_loss.py waits for real sockets to close.
 QUICK := --ignore tests/upstream/test_loss.py
-QUICK += $(addprefix tests/,test_structure.py core wire front sessions upstream ops/test_ops.py security/test_credentials.py)
+QUICK += $(addprefix tests/,test_structure.py test_bounds.py core wire front sessions upstream ops/test_ops.py security/test_credentials.py)
+TLS := $(addprefix tests/,security/test_transport.py security/test_mutual_tls.py replicas/test_tls.py)
+# These use the dependencies that the quick tests do not: for the command line, the log, migrate, Redis and tracing.
+LIBRARIES := $(addprefix tests/,commands/test_sources.py commands/test_serve.py replicas/test_relay.py tracing/test_spans.py migrate)
+# All that those tests need. The test extra would bring the MCP SDK, whose own bounds are higher than ours.
+TEST_TOOLS := $(shell grep -E '^(hypothesis|packaging|psutil|pytest.*|pyyaml|trustme)==' constraints.txt)
 OTHER_BRIDGES := .peers/bench-mcp-proxy/ready .peers/bench-fastmcp/ready tests/bench/others/node_modules
 SERVERS := $(foreach peer,mcp-1.30.0 grafana-1.0.0 grafana-2.1.1 java-sdk,.peers/$(peer)/ready)
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run quick test test-node test-clients test-servers lint fuzz chaos machine restarts image bench bench-short
+.PHONY: run quick test test-node test-clients test-servers test-oldest test-newest lint fuzz chaos machine restarts image bench bench-short
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -32,6 +39,14 @@ test-clients: .venv/test-ready .peers/mcp-1.30.0/ready .peers/clients/ready test
 
 test-servers: .venv/test-ready $(SERVERS) tests/node/node_modules tests/servers/node_modules ## Real servers; needs Linux, Node 22 and a JDK 17
 	tests/clients/loopback-only.sh $(BIN)/pytest -m servers $(ARGS)
+
+test-oldest: .peers/oldest/ready $(RELEASES) ## OLDEST_PYTHON, with each dependency at its lower bound
+	SEEDED_EXAMPLES=50 .peers/oldest/bin/pytest -q -m "not command" $(QUICK) $(ARGS)
+	.peers/oldest/bin/pytest -q -m "not node" -k "not installed_elsewhere" $(TLS) $(LIBRARIES) $(ARGS)
+
+test-newest: .peers/newest/ready ## The quick tests and the TLS tests on NEWEST_PYTHON
+	SEEDED_EXAMPLES=50 .peers/newest/bin/pytest -q -m "not command" $(QUICK) $(ARGS)
+	.peers/newest/bin/pytest -q $(TLS) $(ARGS)
 
 bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/node/node_modules ## About 45 minutes; needs Node 22 and redis-server
 	$(BIN)/python -m compileall -q bridge
@@ -70,6 +85,19 @@ image: ## Builds the image with buildah, and makes a call through it
 .venv/test-ready: .venv/ready
 	$(PIP) install -c constraints.txt -e ".[test]"
 	@touch $@
+
+# The bridge on the interpreter $(1), with the versions in the first prerequisite.
+define bridge_on
+	$(1) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install -c $< -e ".[otel,redis]" $(TEST_TOOLS)
+	@touch $@
+endef
+
+.peers/oldest/ready: constraints-lowest.txt constraints.txt pyproject.toml
+	$(call bridge_on,$(OLDEST_PYTHON))
+
+.peers/newest/ready: constraints.txt pyproject.toml
+	$(call bridge_on,$(NEWEST_PYTHON))
 
 # Each old SDK and each other bridge needs an environment of its own.
 define environment
