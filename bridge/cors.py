@@ -21,6 +21,6 @@ def preflight(request: web.Request) -> web.Response:
 
 def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers[hdrs.VARY] = "Origin"  # without one too, or a cache would give that reply to a page
-    if "Origin" in request.headers and ALLOWED_ORIGIN in request:
+    if hdrs.ORIGIN in request.headers and ALLOWED_ORIGIN in request:
         response.headers["Access-Control-Allow-Origin"] = request[ALLOWED_ORIGIN]
         response.headers["Access-Control-Expose-Headers"] = "Mcp-Session-Id, WWW-Authenticate, Retry-After"

@@ -53,7 +53,7 @@ class Exchange(msgspec.Struct, eq=False):
             response.headers["Connection"] = "close"  # aiohttp-sse says keep-alive by itself
         return response.prepare(request)
 
-    async def write(self, response: web.StreamResponse, data: bytes) -> None:
+    async def write(self, response: web.StreamResponse, data: bytes | memoryview) -> None:
         timer = self.driver.loop.call_later(WRITE_TIMEOUT, self.abort)
         try:
             await response.write(data)

@@ -1,21 +1,56 @@
 """Logging. Event names are constants, and whatever a peer wrote goes in a field, where it is escaped."""
 
+import json
 import logging
 import os
 import select
 import stat
 import sys
 import threading
+import traceback
 from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partialmethod
 from typing import TextIO
-
-import structlog
 
 _MAX_PAYLOAD = 2000
 _MAX_BACKLOG = 4 << 20  # bytes that wait for a slow reader; about 25,000 lines
 _FLUSH_SECONDS = 2.0
 
-log = structlog.get_logger()
+LEVELS = ("debug", "info", "warning", "error")
+
+
+class _Log:
+    """In an embedding application its lines go to structlog. The command writes them itself.
+
+    That spares the command structlog's import, which loads rich and is a seventh of its start and its memory.
+    """
+
+    form = ""  # "text" or "json", once the command has configured it
+    levels: tuple[str, ...] = LEVELS
+
+    def write(self, level: str, event: str, exc_info: BaseException | None = None, **fields: object) -> None:
+        if not self.form:
+            import structlog
+
+            getattr(structlog.get_logger(), level)(event, **fields, **({"exc_info": exc_info} if exc_info else {}))
+        elif level in self.levels:
+            now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            trace = {"exception": "".join(traceback.format_exception(exc_info)).rstrip()} if exc_info else {}
+            if self.form == "json":
+                line = json.dumps({**fields, "event": event, "level": level, "timestamp": now, **trace}, default=repr)
+            else:
+                pairs = "".join(f" {name}={content!r}" for name, content in fields.items())
+                line = "\n".join([f"{now} [{level:<9}] {event}{pairs}", *trace.values()])
+            stderr.print(line)
+
+    debug = partialmethod(write, "debug")
+    info = partialmethod(write, "info")
+    warning = partialmethod(write, "warning")
+    error = partialmethod(write, "error")
+
+
+log = _Log()
 
 
 class Outlet:
@@ -52,8 +87,6 @@ class Outlet:
                 if self._thread is None:
                     self._thread = threading.Thread(target=self._write_backlog, daemon=True)
                     self._thread.start()
-
-    debug = info = warning = error = critical = print  # what structlog calls
 
     def flush(self) -> None:
         """Before the process exits. A reader that has stopped does not hold that up for long."""
@@ -120,31 +153,12 @@ server_logger.addFilter(_hide_request)
 class _Libraries(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
-        log.log(record.levelno, "library", logger=record.name, text=record.getMessage(), exc_info=error)
+        level = "error" if record.levelno >= logging.ERROR else "warning"
+        log.write(level, "library", error, logger=record.name, text=record.getMessage())
 
 
 def configure(level: str, form: str) -> None:
-    renderer: structlog.typing.Processor = (
-        structlog.processors.JSONRenderer()
-        if form == "json"
-        else structlog.dev.ConsoleRenderer(
-            0,  # no padding of the event. structlog has renamed this parameter, so it goes by position
-            colors=False,
-            repr_native_str=True,
-            sort_keys=False,
-            exception_formatter=structlog.dev.plain_traceback,
-        )
-    )
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info,  # plain, because a rich traceback shows local variables
-            renderer,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=lambda *_: stderr,
-    )
+    log.form, log.levels = form, LEVELS[LEVELS.index(level) :]
     logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)
     logging.captureWarnings(True)  # else they go straight to standard error, and wait for it
     payloads.enabled = level == "debug"

@@ -1,13 +1,11 @@
 """Finds the process that must serve a request: this one, another replica, or this one after an adoption."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
-from tenacity import AsyncRetrying, RetryCallState, RetryError, retry_if_result, wait_fixed
 
 from bridge.cluster import relay
 from bridge.cluster.store import Peer, Store
@@ -36,6 +34,22 @@ def unknown_session() -> Failure:
     return Failure("session_unknown", "the session is unknown or has ended. Send `initialize` again.")
 
 
+class _PassingOn:
+    """Counts a request as on its way to another replica. A shutdown waits for it, unless it has no end."""
+
+    __slots__ = ("_ends", "_store")
+
+    def __init__(self, store: Store, exchange: Exchange) -> None:
+        self._store = store
+        self._ends = bool(exchange.messages) and exchange.messages[0].method != "subscriptions/listen"
+
+    def __enter__(self) -> None:
+        self._store.passing_on += self._ends
+
+    def __exit__(self, *_: object) -> None:
+        self._store.passing_on -= self._ends
+
+
 class Owners:
     """The search for one request. Each method returns the response of the replica that served it, if another did."""
 
@@ -45,6 +59,7 @@ class Owners:
         self._core = exchange.driver.core
         self._registry = exchange.mount.registry
         self._relayed = relay.HEADER in exchange.request.headers
+        self._passing_on = _PassingOn(store, exchange)
 
     async def find(self, session_id: str, opens: bytes) -> Found:
         """With `opens`, the params of `initialize`, a session that nobody has is opened."""
@@ -54,14 +69,14 @@ class Owners:
         session = sessions.get(session_id)
         if session and not (self._core.draining and store.shared and self._exchange.requests):
             return session
-        with self._passing_on():
+        with self._passing_on:
             # New work at a draining owner waits for the session's calls to end, then follows it to the next.
             # Not while the client owes an answer, though, which it may need this request for.
             # The wait ends by --drain-timeout, when the drain lets go of every session.
             while (session := sessions.get(session_id)) and session.movable and not session.conversation.questions.open:
                 await asyncio.sleep(_PAUSE / 2)
             owner = None if session or self._relayed else store.known_owner(key_of(session_id))
-            if owner and (response := await self._forward(owner)) is not None:
+            if owner and (response := await relay.forward(store, owner, self._exchange)) is not None:
                 return response
             return await _persist(partial(self._look, session_id, opens))
 
@@ -69,7 +84,7 @@ class Owners:
         """Try the replica that made a session id or a `requestState`. None if that is this one, or gone."""
         if self._relayed:
             return None
-        with self._passing_on():
+        with self._passing_on:
             peer = await self._store.maker(handle)
             return await self._forward(peer) if peer else None
 
@@ -79,7 +94,7 @@ class Owners:
         async def attempt() -> web.StreamResponse | None:
             return await self._forward(await self._substitute())
 
-        with self._passing_on():
+        with self._passing_on:
             return await _persist(attempt)
 
     async def _look(self, session_id: str, opens: bytes) -> Found | None:
@@ -137,16 +152,6 @@ class Owners:
         with exchange.driver:
             return self._registry.restore(session_id, exchange.caller, record, new=True)
 
-    @contextmanager
-    def _passing_on(self) -> Iterator[None]:
-        """A shutdown waits for such requests, unless they are streams without end."""
-        ends = any(message.method != "subscriptions/listen" for message in self._exchange.messages)
-        self._store.passing_on += ends
-        try:
-            yield
-        finally:
-            self._store.passing_on -= ends
-
     async def _substitute(self) -> Peer:
         if self._relayed:
             raise relay.not_here()
@@ -161,6 +166,9 @@ class Owners:
 
 async def _persist(attempt: Callable[[], Awaitable[T | None]]) -> T:
     """Repeat an attempt until it gives something."""
+    # Most bridges never get here, and start sooner without it.
+    from tenacity import AsyncRetrying, RetryCallState, RetryError, retry_if_result, wait_fixed
+
     spent = elapsed = 0.0
 
     def out_of_patience(state: RetryCallState) -> bool:

@@ -3,11 +3,12 @@
 import asyncio
 import hmac
 from contextlib import suppress
+from functools import lru_cache
 
 import aiohttp
 from aiohttp import web
 from msgspec.structs import replace
-from multidict import CIMultiDict
+from multidict import CIMultiDict, istr
 from yarl import URL
 
 from bridge.cluster.store import Peer, Store
@@ -21,19 +22,16 @@ from bridge.wire import sse
 from bridge.wire.large import SLICE, Large
 from bridge.wire.skim import Skimmer
 
-HEADER = "Mcp-Bridge-Relay"
+HEADER = istr("Mcp-Bridge-Relay")
 
-_OF_ONE_HOP = ("Connection", "Content-Length", "Content-Encoding", "Transfer-Encoding", "Expect", "Upgrade", "TE")
-_PASSED_BACK = (
-    "Content-Type",
-    "Cache-Control",
-    "X-Accel-Buffering",
-    "Mcp-Session-Id",
-    "WWW-Authenticate",
-    "Retry-After",
-    "Allow",
-    "Set-Cookie",
-)
+_OF_ONE_HOP = [
+    *map(istr, ("Connection", "Content-Length", "Content-Encoding", "Transfer-Encoding", "Expect", "Upgrade", "TE"))
+]
+_MAX_ADDRESS = 100
+_PASSED_BACK = {
+    *("content-type", "cache-control", "x-accel-buffering", "mcp-session-id"),
+    *("www-authenticate", "retry-after", "allow", "set-cookie"),
+}
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=1)
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
@@ -61,8 +59,12 @@ def not_here() -> Failure:
 
 
 def _seal(secret: str, request: web.Request, address: str) -> str:
-    signed = ascii((request.method, request.rel_url.raw_path, address)).encode()
-    return hmac.digest(secret.encode(), signed, "sha256").hex()
+    return _signed(secret, request.method, request.rel_url.raw_path, address)
+
+
+@lru_cache(maxsize=4096)
+def _signed(secret: str, *parts: str) -> str:
+    return hmac.digest(secret.encode(), ascii(parts).encode(), "sha256").hex()
 
 
 def unseal(store: Store, request: web.Request, caller: Caller) -> Caller:
@@ -71,7 +73,8 @@ def unseal(store: Store, request: web.Request, caller: Caller) -> Caller:
     seal, _, address = rest.partition(" ")
     if store.shared and target != store.id:
         raise not_here()  # meant for an earlier process at this address
-    if not (store.shared and seal.isascii() and hmac.compare_digest(seal, _seal(store.secret, request, address))):
+    sound = store.shared and seal.isascii() and len(address) <= _MAX_ADDRESS
+    if not (sound and hmac.compare_digest(seal, _seal(store.secret, request, address))):
         raise Failure("forbidden", f"{HEADER} is for replicas of the bridge")
     return replace(caller, address=address)
 
@@ -81,14 +84,16 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
     request, body = exchange.request, exchange.body
     if HEADER in request.headers:
         raise not_here()
-    headers = CIMultiDict((name, content) for name, content in request.headers.items() if content.isprintable())
+    headers = request.headers.copy()
+    if not "".join(headers.values()).isprintable():
+        headers = CIMultiDict((name, content) for name, content in headers.items() if content.isprintable())
     for name in _OF_ONE_HOP:
         headers.popall(name, None)
     address = request.remote or "unknown"
     headers[HEADER] = f"{peer.id} {_seal(peer.secret, request, address)} {address}"
     url = URL(peer.address + request.rel_url.raw_path_qs, encoded=True)
     data = network.json_body(Large(body) if len(body) > SLICE else bytes(body)) if body else None
-    relays, response = store.relays, web.StreamResponse()
+    relays, response = store.relays, None
     answers = _Answers() if len(exchange.requests) > 1 else None
     try:
         async with asyncio.timeout(None) as scope:  # the store ends it if the peer is gone
@@ -99,14 +104,21 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
                     request.method, url, headers=headers, data=data, allow_redirects=False, timeout=_TIMEOUT
                 )
                 async with sending as answer:
-                    return None if answer.status == 421 else await _copy(exchange, answer, response, answers)
+                    if answer.status == 421:
+                        return None
+                    passed = CIMultiDict([pair for pair in answer.headers.items() if pair[0].lower() in _PASSED_BACK])
+                    if (length := answer.content_length) is not None and length <= SLICE:
+                        return web.Response(status=answer.status, headers=passed, body=await answer.read())
+                    response = web.StreamResponse(status=answer.status, headers=passed)
+                    await _copy(exchange, answer, response, answers)
+                    return response
             finally:
                 del relays[scope]
     except TRANSPORT_ERRORS as error:
-        if not response.prepared and (isinstance(error, _UNSENT) or request.method == "GET"):
+        if response is None and (isinstance(error, _UNSENT) or request.method == "GET"):
             return None
     failure = Failure("owner_lost", "the replica that served the request is gone. It may or may not have run.")
-    if not response.prepared:
+    if response is None or not response.prepared:
         raise failure
     if response.content_type == "text/event-stream":
         answered = answers.complete() if answers else set()
@@ -122,16 +134,10 @@ async def forward(store: Store, peer: Peer, exchange: Exchange) -> web.StreamRes
 
 async def _copy(
     exchange: Exchange, answer: aiohttp.ClientResponse, stream: web.StreamResponse, answers: _Answers | None
-) -> web.StreamResponse:
-    headers = CIMultiDict((name, content) for name in _PASSED_BACK for content in answer.headers.getall(name, ()))
-    if answer.content_length is not None and answer.content_length <= SLICE:
-        return web.Response(status=answer.status, headers=headers, body=await answer.read())
-    stream.set_status(answer.status)
-    stream.headers.update(headers)
+) -> None:
     stream.content_length = answer.content_length
     await exchange.begin(stream)
     async for chunk in answer.content.iter_any():
         await exchange.write(stream, chunk)
         if answers and answer.content_type == "text/event-stream":
             answers.feed(chunk)
-    return stream

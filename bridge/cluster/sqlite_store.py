@@ -160,6 +160,7 @@ class SqliteStore(Store):
             os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite gives its other files this mode too
             self._database = sqlite3.connect(self._path)
             self._database.execute("PRAGMA synchronous = NORMAL")  # a power cut may lose records, but not the file
+            self._database.execute("PRAGMA cache_size = -128")  # KiB; a record is seldom read
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA_VERSION:
                 raise sqlite3.NotSupportedError(f"it has version {version}, and this bridge reads {SCHEMA_VERSION}")

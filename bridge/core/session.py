@@ -280,6 +280,9 @@ class Session:
         if self.conversation.connection:
             self.log("session idle", why=why)
             self.conversation.disconnect()
+        for table in (self.conversation.calls, self.outbox.calls, self.outbox.streams):
+            if not table:
+                table.clear()  # an emptied dict keeps its room until then
 
     def _leave_conversation(self, failure: Failure) -> None:
         self.conversation.close(failure)

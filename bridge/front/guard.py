@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Container, Iterable
 from typing import NoReturn
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from multidict import CIMultiDictProxy, istr
 from yarl import URL
 
@@ -16,6 +16,8 @@ from bridge.settings import Settings, is_loopback
 from bridge.wire import cookie, urls
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+# A header is found sooner under such a name than under a plain string.
+_FETCH_SITE, _TRACEPARENT, _BAGGAGE = istr("Sec-Fetch-Site"), istr("traceparent"), istr("baggage")
 _FOREIGN = ("cross-site", "same-site")
 _SESSION_PARAMETERS = ("sessionId",)
 
@@ -44,15 +46,15 @@ class Guard:
 
     def check_place(self, request: web.Request) -> None:
         """Keeps out foreign web pages, also those that point their own name at this machine."""
-        origin = request.headers.get("Origin")
+        origin = request.headers.get(hdrs.ORIGIN)
         if origin is not None:
             if not self._allows(origin):
                 raise Failure("origin_refused", "this Origin is not allowed. Add it with --allow-origin.")
             request[ALLOWED_ORIGIN] = origin
-        elif request.headers.get("Sec-Fetch-Site") in _FOREIGN and request.path != "/":
+        elif request.headers.get(_FETCH_SITE) in _FOREIGN and request.path != "/":
             # An image or a link sends no Origin. Only the status page may be linked to.
             raise Failure("origin_refused", "a page on another origin may not load this without CORS.")
-        host = request.headers.get("Host", "")
+        host = request.headers.get(hdrs.HOST, "")
         if self._checks_host and host != self._good_host:
             if not (is_loopback(_host(host)) or _host(host) in self._hosts):
                 raise Failure("host_refused", "this Host is not allowed. Add it with --allow-host.")
@@ -68,7 +70,9 @@ class Guard:
         if settings.caller_header:
             named = tuple(",".join(content for _, content in _pick(headers, [name])) for name in settings.caller_header)
             binding += named if any(named) else ()
-        ours = cookie.read(";".join(headers.getall("Cookie"))) if "Cookie" in headers and settings.knows_clients else ""
+        ours = (
+            cookie.read(";".join(headers.getall("Cookie"))) if hdrs.COOKIE in headers and settings.knows_clients else ""
+        )
         return Caller(self._credentials(request), binding, request.remote or "", self._is_local(request), ours, token)
 
     def identify_operator(self, request: web.Request) -> Caller:
@@ -86,7 +90,8 @@ class Guard:
         return origin.isascii() and (listed or is_loopback(host) or host.endswith(".localhost"))
 
     def _is_local(self, request: web.Request) -> bool:
-        return self._may_be_local and "Forwarded" not in request.headers and "X-Forwarded-For" not in request.headers
+        headers = request.headers
+        return self._may_be_local and hdrs.FORWARDED not in headers and hdrs.X_FORWARDED_FOR not in headers
 
     def _credentials(self, request: web.Request) -> Credentials:
         headers, query = request.headers, request.rel_url.raw_query_string if self._forwards_query else ""
@@ -95,9 +100,9 @@ class Guard:
             query = urls.quoted("&".join(pairs))
         forwarded = _pick(headers, self._forwarded)
         trace: Headers = ()
-        if "traceparent" in headers:
+        if _TRACEPARENT in headers:
             trace = _pick(headers, self._traced)
-        elif "baggage" in headers and "baggage" in self._traced:  # unlike tracestate, it has a meaning alone
+        elif _BAGGAGE in headers and "baggage" in self._traced:  # unlike tracestate, it has a meaning alone
             trace = _pick(headers, ["baggage"])
         return Credentials(forwarded, query, trace) if forwarded or query or trace else NO_CREDENTIALS
 

@@ -1,10 +1,11 @@
 """The one writer: turns a stream into a JSON body or an event stream, whichever front it belongs to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp_sse import EventSourceResponse
+from multidict import CIMultiDict
 
 from bridge.core.stream import UNDECIDED, Event, Form, Stream
 from bridge.errors import Failure
@@ -14,15 +15,15 @@ from bridge.wire import sse
 from bridge.wire.large import SLICE, Encoded, Large
 
 _NEVER_BLOCKS = 1 << 14  # bytes; below the transport's high-water mark
-_JSON = {"Content-Type": "application/json"}
-_EVENTS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_JSON = CIMultiDict({"Content-Type": "application/json"})
+_EVENTS = CIMultiDict({"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 _BOTH = "application/json, text/event-stream"
 _RETRY_LATER = b"retry: 1000\n\n"
 
 
 def form(exchange: Exchange) -> Form:
     """--reply, unless the client takes only one form. Its Accept header may also be missing, or a wildcard."""
-    wanted, accept = exchange.mount.settings.reply, exchange.request.headers.get("Accept", "")
+    wanted, accept = exchange.mount.settings.reply, exchange.request.headers.get(hdrs.ACCEPT, "")
     if accept == _BOTH or wanted == "json":
         return wanted
     takes_json, takes_events = "application/json" in accept, "text/event-stream" in accept
@@ -68,7 +69,7 @@ async def reply(exchange: Exchange, stream: Stream, *, ids: bool = False, strict
             if undecided and all(event.failure for event in stream.queue) and (failure := stream.queue[0].failure):
                 status = failure.status if strict or failure.status in (401, 403) else 200
             if not undecided or (stream.form == "sse" and status == 200):
-                if stream.finished and sum(event.size for event in stream.queue) <= _NEVER_BLOCKS:
+                if not stream.owed and sum(event.size for event in stream.queue) <= _NEVER_BLOCKS:
                     return _all_events(exchange, stream, ids)
                 return await events(exchange, stream, ids=ids)
             with exchange.driver:
@@ -163,7 +164,7 @@ async def _large_json(exchange: Exchange, body: Encoded) -> web.StreamResponse:
     response = web.StreamResponse(headers={**_JSON, "Content-Length": str(len(body))})
     with suppress(ConnectionError):
         await exchange.begin(response)
-        for piece in body if isinstance(body, Large) else Large(body):
+        for piece in (body if isinstance(body, Large) else Large(body)).views():
             await exchange.write(response, piece)
     return response
 
@@ -189,7 +190,7 @@ def _slices(parts: list[Encoded]) -> Iterator[bytes]:
     yield b"".join(small)
 
 
-def _headers(failure: Failure, status: int) -> dict[str, str]:
+def _headers(failure: Failure, status: int) -> Mapping[str, str]:
     if status == 503 or failure.retry_after:
         return {**_JSON, "Retry-After": str(failure.retry_after or 1)}
     if status == 405:

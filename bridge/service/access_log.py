@@ -1,4 +1,4 @@
-"""--access-log: one line for each call. It is written without structlog, which would cost too much."""
+"""--access-log: one line for each call. Its lines have a template of their own, which is quicker."""
 
 import hashlib
 import json

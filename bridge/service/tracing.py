@@ -6,7 +6,6 @@ The SDK is optional and slow to load, so every import of it is inside a function
 import logging
 import os
 import threading
-from importlib import metadata
 from typing import TYPE_CHECKING
 
 from bridge.core.call import Call
@@ -53,6 +52,8 @@ class Tracing:
     """
 
     def __init__(self, exporters: set[str]) -> None:
+        from importlib import metadata
+
         from opentelemetry import propagate, trace
 
         provider = trace.get_tracer_provider()
@@ -137,6 +138,8 @@ def _otlp_variable(name: str) -> str:
 
 
 def _provider(exporters: set[str]) -> "TracerProvider":
+    from importlib import metadata
+
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -162,6 +165,8 @@ def _hide_header(record: logging.LogRecord) -> bool:
 
 
 def _exporter(name: str) -> "SpanExporter":
+    from importlib import metadata
+
     entry = name
     if name == "otlp":
         protocol = _otlp_variable("PROTOCOL") or "http/protobuf"

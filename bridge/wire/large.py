@@ -1,12 +1,14 @@
 """A large message is never copied whole: it is written in slices, straight from the buffer that it came in."""
 
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 from msgspec import Raw
 
 from bridge.wire import rawjson
 
 SLICE = 1 << 18
+_VIEW = 4 * SLICE
 
 
 class Large:
@@ -18,6 +20,12 @@ class Large:
 
     def __bytes__(self) -> bytes:
         return b"".join(self._parts)
+
+    def views(self) -> Iterator[memoryview]:
+        """Slices that copy nothing, and may end anywhere. Small neighbours are joined."""
+        for large, parts in groupby(self._parts, key=lambda part: len(part) > SLICE // 4):
+            for part in parts if large else [memoryview(b"".join(parts))]:
+                yield from (part[start : start + _VIEW] for start in range(0, len(part), _VIEW))
 
     def __iter__(self) -> Iterator[bytes]:
         """Slices that end between characters."""

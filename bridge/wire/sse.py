@@ -59,9 +59,13 @@ class Parser:
         return self._skimmer is not None
 
     def feed(self, chunk: bytes) -> list[Event | Skimmer]:
-        # Most chunks are one small event.
-        if self.between_events and len(chunk) <= _SMALL <= self.limit and (whole := _WHOLE_EVENT.fullmatch(chunk)):
-            return [Event(b"message", whole[1])]
+        # Most chunks are a few small events, each on one line. Nothing then stands between the matches.
+        if self.between_events and len(chunk) <= _SMALL <= self.limit:
+            pieces = _WHOLE_EVENT.split(chunk)
+            if len(pieces) == 3 and not (pieces[0] or pieces[2]):
+                return [Event(b"message", pieces[1])]
+            if not any(pieces[::2]):
+                return [Event(b"message", data) for data in pieces[1::2]]
         self.between_events = False
         if self._bom is not None:
             chunk = self._bom + chunk

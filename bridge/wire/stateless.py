@@ -119,8 +119,12 @@ def header_value(text: str | None) -> str | None:
 
 def plain_params(message: Message, token: int = 0) -> dict[str, object]:
     """The params without what only this revision knows, and with the upstream's progress token."""
-    params: dict[str, object] = {key: raw for key, raw in message.params.items() if key not in _OWN_PARAMS}
-    meta: dict[str, object] = {key: raw for key, raw in message.meta.items() if key not in _OWN_META}
+    params: dict[str, object] = {**message.params}
+    for key in _OWN_PARAMS.intersection(params):
+        del params[key]
+    meta: dict[str, object] = {}
+    if not _OWN_META.issuperset(message.meta):
+        meta = {key: raw for key, raw in message.meta.items() if key not in _OWN_META}
     if token:
         meta["progressToken"] = token
     if meta:
@@ -133,7 +137,8 @@ def result(
 ) -> dict[str, object]:
     translated: dict[str, object] = {**content, "resultType": kind}
     if server_info:
-        translated["_meta"] = {**rawjson.members_or_none(content.get("_meta")), SERVER_INFO: server_info}
+        meta = rawjson.members_or_none(content["_meta"]) if "_meta" in content else {}
+        translated["_meta"] = {**meta, SERVER_INFO: server_info}
     if kind == "complete" and method in _CACHEABLE:
         # An old server promises nothing about freshness, and may answer each caller differently.
         translated.update(ttlMs=0, cacheScope="private")

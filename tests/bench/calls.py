@@ -8,11 +8,11 @@ from tests.bench.turns import CLIENTS, MB, MIB, clients, compare, latencies, mea
 
 
 async def contest(lab, kinds_by_name, count, **options):
-    """Each contender is named after its bridge, and after its kind of client unless that is a plain session."""
+    """Each is a process of its own, named after its bridge and after any kind of client but a plain session."""
     url, contenders = lab.server().url, {}
     for name, kinds in kinds_by_name.items():
-        subject = lab.bridge(name, url)
         for kind in kinds:
+            subject = lab.bridge(name, url)
             plain = kind == "session" or name == "streamed floor"
             contenders[name if plain else f"{name}, {kind}"] = (
                 [subject],

@@ -33,6 +33,7 @@ async def conformance(lab):
     return found
 
 
+BY_CPU = [small, large, relay, observed, stored, growth, crowd]
 SHORT = [small, large, relay, idle, start]
 PARTS = [*SHORT, hops, latency, observed, stored, growth, dormant, crowd, soak, bad_neighbour, outage, migration]
 PARTS += [conformance]
@@ -46,6 +47,8 @@ async def main():
         began = time.monotonic()
         try:
             with Lab(short) as lab:
+                if part in BY_CPU:
+                    lab.separate_cores()
                 found = json.loads(json.dumps(await part(lab)), parse_float=lambda text: float(f"{float(text):.3g}"))
         except pytest.skip.Exception as missing:  # such as the release, in a source archive
             print(f"{part.__name__} is skipped: {missing}", flush=True)

@@ -1,5 +1,6 @@
 """The processes under measurement."""
 
+import os
 import shlex
 import sys
 import tempfile
@@ -56,7 +57,15 @@ class Lab(ExitStack):
     def __init__(self, short=False):
         super().__init__()
         self.short, self.others = short, [] if short else OTHERS
+        self._on_own_core = []
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def separate_cores(self):
+        """Bridges started from now on get one core, and all else another. Else they preempt each other at random."""
+        cores = os.sched_getaffinity(0)
+        self.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, {min(cores)})
+        self._on_own_core = ["taskset", "--cpu-list", max(cores)]
 
     def rounds(self, in_full):
         return in_full * 2 // 3 if self.short else in_full
@@ -81,15 +90,13 @@ class Lab(ExitStack):
         return self.spawn(port, program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", "")
 
     def bridge(self, name, url, *flags, env=None, piped=False):
-        if name == "release":  # the latest
-            port = free_port()
-            return self.spawn(port, installed(RELEASES[-1]) / "bin/mcp-sse-bridge", url, "--port", port, *flags)
+        command = installed(RELEASES[-1]) / "bin/mcp-sse-bridge" if name == "release" else COMMAND
         port, proxy, node = free_port(), PEERS / "bench-mcp-proxy/bin/mcp-proxy", HERE / "others/node_modules/.bin"
         remote = [node / "mcp-remote", url, "--transport", "sse-only"]
         gateway = ["node", "--import", ROOT / "tests/interop/loopback.mjs", node / "supergateway"]
         gateway += ["--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"]
         commands = {
-            "ours": [COMMAND, url, "--port", port, *flags],
+            **dict.fromkeys(("ours", "release"), (command, url, "--port", port, *flags)),
             "floor": [sys.executable, HERE / "floor.py", url, port],
             "streamed floor": [sys.executable, HERE / "floor.py", url, port, "streamed"],
             "npm mcp-proxy": [node / "mcp-proxy", "--host", "127.0.0.1", "--port", port, "--", *remote],
@@ -98,4 +105,4 @@ class Lab(ExitStack):
             "supergateway": [*gateway, "--port", port, "--stdio", shlex.join(map(str, remote))],
         }
         pipeline = ["sh", "-c", '"$@" 2>&1 | cat', "sh"] if piped else []
-        return self.spawn(port, *pipeline, *commands[name], env=env)
+        return self.spawn(port, *self._on_own_core, *pipeline, *commands[name], env=env)

@@ -286,3 +286,14 @@ async def test_an_error_that_names_no_request_has_a_null_id_only_in_older_revisi
     for headers, body in [({}, b"{"), ({"Origin": "https://elsewhere.example"}, b"{}")]:
         error = await client.ask(body, {"MCP-Protocol-Version": revision, **headers})
         assert {key: error[key] for key in error if key == "id"} == ({"id": None} if has_id else {})
+
+
+async def test_a_stream_that_is_whole_before_it_begins_has_a_length_and_can_be_resumed(old, client):
+    pending = client.start(tool("quick", token="p"))
+    peer, call = await old.next()
+    progress = {"method": "notifications/progress", "params": {"progressToken": call["id"], "progress": 1}}
+    messages = [json.dumps({"jsonrpc": "2.0", **each}) for each in (progress, {"id": call["id"], "result": {"a": 1}})]
+    await peer.write(b"".join(old.frame(each.encode()) for each in messages))
+    reply = await pending
+    assert ((await reply.next())["params"]["progressToken"], "Content-Length" in reply.headers) == ("p", True)
+    assert (await (await client.listen(reply.last_id)).next())["result"] == {"a": 1}

@@ -5,10 +5,10 @@ import stat
 import tomllib
 
 import pytest
-import structlog
 
 from bridge.commands import service
 from bridge.commands.migrate import moving
+from bridge.logs import log
 from tests.support.processes import free_port
 
 
@@ -59,7 +59,7 @@ class Machine:
 def default_log():
     """migrate silences the log of its process, which later tests read."""
     yield
-    structlog.reset_defaults()
+    log.form = ""
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,8 @@ import socket
 import pytest
 
 from bridge.commands import service
+from bridge.commands.migrate import journal
+from bridge.errors import UsageError
 
 SSE = {"type": "sse", "url": "OLD?key=stale"}
 WRAPPED = {"command": "npx", "args": ["mcp-remote", "OLD"]}
@@ -95,3 +97,13 @@ async def test_a_service_that_runs_on_another_port_is_not_enough(machine, monkey
 async def test_the_plan_names_the_command_that_carries_it_out(machine):
     machine.put(".claude.json", servers(docs=SSE))
     assert (await machine.plan()).endswith(f"migrate --write --port {machine.port}\n")
+
+
+async def test_a_journal_of_a_newer_version_is_refused_and_left(machine):
+    machine.put(".claude.json", servers(docs=SSE))
+    await machine.write()
+    journal.path().write_text(journal.path().read_text().replace('"version": 1', '"version": 2'))
+    before = {path: path.read_bytes() for path in machine.files()}
+    with pytest.raises(UsageError, match="newer"):
+        await machine.undo()
+    assert {path: path.read_bytes() for path in machine.files()} == before

@@ -13,6 +13,7 @@ from bridge.commands.migrate.jsonc import Hunk, Place
 from bridge.commands.places import state_folder
 from bridge.errors import UsageError
 
+VERSION = 1
 # A wrapper does not read these.
 _HEADER_KEYS = ("headers", "http_headers", "env_http_headers", "bearer_token_env_var")
 
@@ -81,6 +82,7 @@ class Edit(msgspec.Struct):
 
 
 class Journal(msgspec.Struct):
+    version: int = VERSION
     edits: list[Edit] = []  # the oldest first
     upstreams: dict[str, str] = {}  # those added to the bridge's file, with their URLs
     bridge_text: str | None = None  # that file before the first of them, if it existed
@@ -93,6 +95,8 @@ def path() -> Path:
 
 def load() -> tuple[Journal, File]:
     file = File(path())
+    if as_object(file.content).get("version", VERSION) != VERSION:
+        raise UsageError(f"{file.path} was written by a newer mcp-sse-bridge. Upgrade this one.")
     try:
         return msgspec.convert(file.content, Journal), file
     except msgspec.ValidationError:
