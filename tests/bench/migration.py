@@ -29,7 +29,7 @@ def seconds(home, flags):
 
 
 async def migration(lab):
-    """Seconds by size, form and command: the best of three."""
+    """Seconds by size, form and command: the best of three, but the largest size runs once."""
     url, home, results = lab.server().url, lab.folder / "home", {}
     home.mkdir()
     for megabytes in (1, 10, 100):
@@ -40,7 +40,7 @@ async def migration(lab):
         }.items():
             (home / ".claude.json").write_text(text, encoding="utf-8")
             rounds = []
-            for _ in range(3):
+            for _ in range(3 if megabytes < 100 else 1):
                 rounds.append({name: await asyncio.to_thread(seconds, home, flags) for name, flags in COMMANDS.items()})
             results[f"{megabytes} MB, {form}"] = {name: min(each[name] for each in rounds) for name in COMMANDS}
     return results

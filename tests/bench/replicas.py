@@ -49,8 +49,8 @@ async def hops(lab):
         return (relayed() - before) / calls
 
     url, store, found = lab.server().url, lab.redis(), {}
-    flags = "--store", f"redis://127.0.0.1:{store.port}", "--admin-token", "a"
     for named in (False, True):
+        flags = "--store", f"redis://127.0.0.1:{store.port}/{named:d}", "--admin-token", "a"
         three = [lab.bridge("ours", url, *flags, *["--replica-name", f"bridge-{n}"] * named) for n in (1, 2, 3)]
         addresses = {f"bridge-{number}:3000": f"127.0.0.1:{each.port}" for number, each in enumerate(three, 1)}
         proxy = start_nginx(

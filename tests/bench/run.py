@@ -35,8 +35,8 @@ async def conformance(lab):
 
 BY_CPU = [small, large, relay, observed, stored, growth, crowd]
 SHORT = [small, large, relay, idle, start]
-PARTS = [*SHORT, hops, latency, observed, stored, growth, dormant, crowd, soak, bad_neighbour, outage, migration]
-PARTS += [conformance]
+PARTS = [conformance, hops, idle, dormant, soak, migration, growth, crowd, latency, observed, stored, bad_neighbour]
+PARTS += [outage, start, relay, large, small]
 
 
 async def main():
