@@ -10,6 +10,7 @@ from bridge import cors
 from bridge.core.caller import Caller
 from bridge.core.intake import Upload
 from bridge.core.mount import Mount
+from bridge.core.plain import Plain
 from bridge.core.session import Session
 from bridge.driver import Driver
 from bridge.wire.large import SLICE
@@ -19,7 +20,7 @@ from bridge.wire.message import Message
 WRITE_TIMEOUT = 60.0
 
 
-class Exchange(msgspec.Struct, eq=False):
+class Exchange(Plain):
     """A request that the guard has let in. It is also the reader of the stream that answers it."""
 
     request: web.Request

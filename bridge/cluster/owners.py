@@ -41,7 +41,7 @@ class _PassingOn:
 
     def __init__(self, store: Store, exchange: Exchange) -> None:
         self._store = store
-        self._ends = bool(exchange.messages) and exchange.messages[0].method != "subscriptions/listen"
+        self._ends = any(message.method != "subscriptions/listen" for message in exchange.messages)
 
     def __enter__(self) -> None:
         self._store.passing_on += self._ends

@@ -49,7 +49,7 @@ class _Socket(asyncio.Protocol):
         self._listener.close_silent()
 
     def data_received(self, data: bytes) -> None:
-        if b"\r\n\r\n" not in data and self.body.is_eof():  # so these bytes are part of a header
+        if self.body.is_eof():  # so these bytes are a header's
             self._listener.owing_header.setdefault(self, time.monotonic())
         self._handler.data_received(data)
 

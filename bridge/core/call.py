@@ -5,13 +5,13 @@ from enum import Enum, IntEnum, auto
 from functools import partial
 from typing import Protocol
 
-import msgspec
 from msgspec import Raw
 
 from bridge.core.caller import Caller, Credentials
 from bridge.core.clients import Client, ClientKey
 from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.connection import Confirm, Connection, Post, ignore
+from bridge.core.plain import Plain
 from bridge.core.upstream import MAX_TOOL_BYTES, Upstream
 from bridge.errors import Failure
 from bridge.logs import log
@@ -94,7 +94,7 @@ class Callback:
 NOBODY, _NO_CALLER = Callback(ignore), Caller()
 
 
-class Call(msgspec.Struct, eq=False):
+class Call(Plain):
     """A conversation moves it from state to state. Anyone may `end` it, and only the first outcome counts."""
 
     upstream: Upstream

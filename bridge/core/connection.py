@@ -8,10 +8,9 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
-import msgspec
-
 from bridge.core.caller import Credentials
 from bridge.core.clock import NO_TIMER, Timer
+from bridge.core.plain import Plain
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
@@ -79,7 +78,7 @@ class Abort:
     post: "Post"
 
 
-class Post(msgspec.Struct, eq=False):
+class Post(Plain):
     """Order: POST `body`, then call `finish`. Success means that the server took the message, and nothing more."""
 
     connection: "Connection"

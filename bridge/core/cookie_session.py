@@ -32,9 +32,10 @@ _OWN_CLOSE_SECONDS = 3600.0
 
 def session_id_of(upstream: Upstream, caller: Caller) -> str:
     """The cookie never joins two callers, because one program may serve many users from one jar."""
-    known = upstream.cookie_sessions.get((caller.cookie, caller.identity))
-    if known:
-        return known
+    return upstream.cookie_sessions.get((caller.cookie, caller.identity)) or _hashed_id(upstream, caller)
+
+
+def _hashed_id(upstream: Upstream, caller: Caller) -> str:
     headers = [(name.lower(), _token_owner(content)) for name, content in caller.credentials.headers]
     named = ascii((upstream.name, headers, caller.credentials.query, caller.binding))
     return f"{caller.cookie}.{hashlib.sha256(named.encode()).hexdigest()[:32]}"
@@ -76,7 +77,8 @@ class CookieSession(Session):
         super().__init__(pool.upstream, session_id, caller, transport, keeper)
         self._pool = pool
         self._has_answered = False
-        self._known_as = caller.cookie, caller.identity
+        # Whoever adopts a session may have named it directly, and must not come to own it by that.
+        self._known_as = (caller.cookie, caller.identity) if _hashed_id(pool.upstream, caller) == session_id else None
         self._sockets: dict[Hashable, float | None] = {}  # each with the time of its last reply, if that was JSON
 
     @property
@@ -147,7 +149,8 @@ class CookieSession(Session):
     def _join_conversation(self, initialize_params: bytes, caller: Caller) -> None:
         make = partial(Lane, self.upstream, [], Setup(initialize_params), caller, common=False)
         self.lane = self._pool.take_discovered(caller, initialize_params) or make()
-        self.upstream.cookie_sessions[self._known_as] = self.id
+        if self._known_as:
+            self.upstream.cookie_sessions[self._known_as] = self.id
         self.lane.private, self.lane.siblings = True, [self.lane]
         self.conversation = self.lane.conversation
         self.conversation.footprint.give_up = self._give_up_if_idle

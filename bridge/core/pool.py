@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 
-import msgspec
-
 from bridge.core.caller import Caller
 from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.conversation import ConversationState
 from bridge.core.handshake import OWN_PARAMS, Setup
 from bridge.core.lane import Lane
+from bridge.core.plain import Plain
 from bridge.core.sessionless import SessionlessRequest
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
@@ -57,7 +56,7 @@ class Group:
     timer: Timer = NO_TIMER  # serves the queue
 
 
-class Loan(msgspec.Struct, eq=False):
+class Loan(Plain):
     """A claim on a lane. Whoever makes it gives it back, whether or not it was granted."""
 
     caller: Caller

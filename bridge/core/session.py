@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from bridge.core.call import PING, Call, Goal
 from bridge.core.caller import NO_CREDENTIALS, Caller, Credentials
@@ -14,6 +14,7 @@ from bridge.core.connection import Confirm, ignore
 from bridge.core.conversation import Conversation
 from bridge.core.handshake import OWN_PARAMS, Greeting, Setup
 from bridge.core.outbox import Outbox
+from bridge.core.plain import Plain
 from bridge.core.question import Question
 from bridge.core.record import Record, binding_of, key_of
 from bridge.core.stream import Event, Kind, Reader, Stream
@@ -323,7 +324,7 @@ class Session:
         self.conversation.setup.level, self.conversation.setup.subscriptions = level, subscriptions
 
 
-class _Reply(Struct, eq=False):
+class _Reply(Plain):
     """The sink of a session's call."""
 
     _session: Session

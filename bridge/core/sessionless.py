@@ -13,6 +13,7 @@ from bridge.core.clients import COOKIE, SESSIONLESS
 from bridge.core.clock import NO_TIMER, Timer
 from bridge.core.connection import ignore
 from bridge.core.conversation import Conversation
+from bridge.core.plain import Plain
 from bridge.core.question import Question
 from bridge.core.stream import Event, Kind, Stream
 from bridge.errors import Failure
@@ -27,7 +28,7 @@ ROUND_SECONDS = 0.025
 Parking = dict[str, "SessionlessRequest"]
 
 
-class SessionlessRequest(msgspec.Struct, eq=False):
+class SessionlessRequest(Plain):
     """The sink of such a call. Without a `profile`, the client is of 2025 and cannot be asked anything.
 
     A question parks the request: the client gets `input_required`, and its retry takes the call over.

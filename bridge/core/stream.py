@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from bridge.core.clock import NO_TIMER, Timer
+from bridge.core.plain import Plain
 from bridge.core.upstream import Upstream
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
@@ -32,7 +33,7 @@ class Kind(Enum):
 _NOTIFICATION, _REQUEST = Kind.NOTIFICATION, Kind.REQUEST
 
 
-class Event(msgspec.Struct, eq=False):
+class Event(Plain):
     """One message in a stream's queue, or in the copies that are kept for resumption."""
 
     kind: Kind
@@ -101,7 +102,7 @@ class Keeper(Protocol):
     def event_id(self, stream: "Stream", event: Event | None) -> bytes: ...
 
 
-class Stream(msgspec.Struct, eq=False):
+class Stream(Plain):
     """The messages for one HTTP response. In a session it can outlive that response, and go on in another."""
 
     buffer: Keeper

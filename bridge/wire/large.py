@@ -8,7 +8,6 @@ from msgspec import Raw
 from bridge.wire import rawjson
 
 SLICE = 1 << 18
-_VIEW = 4 * SLICE
 
 
 class Large:
@@ -25,7 +24,7 @@ class Large:
         """Slices that copy nothing, and may end anywhere. Small neighbours are joined."""
         for large, parts in groupby(self._parts, key=lambda part: len(part) > SLICE // 4):
             for part in parts if large else [memoryview(b"".join(parts))]:
-                yield from (part[start : start + _VIEW] for start in range(0, len(part), _VIEW))
+                yield from (part[start : start + SLICE] for start in range(0, len(part), SLICE))
 
     def __iter__(self) -> Iterator[bytes]:
         """Slices that end between characters."""
