@@ -49,8 +49,9 @@ def flags(*only: str) -> Any:
     for name, (target, content) in SHORTHANDS.items():
         if not only:
             add(name, bool, FIELDS[target].metadata["group"], f"Short for --{target} {content}.")
+    # With no flag at all it is None, which cyclopts checks against this type wherever pydantic has been imported.
     return Annotated[
-        make_dataclass("Flags", specs, kw_only=True, namespace={"__module__": __name__}), Parameter(name="*")
+        make_dataclass("Flags", specs, kw_only=True, namespace={"__module__": __name__}) | None, Parameter(name="*")
     ]
 
 
