@@ -41,7 +41,7 @@ _SAVE = """
 """
 # Changes are gathered for this long, and then written together.
 _BATCH_SECONDS = 0.2
-_BATCH = 1000
+_BATCH, _BATCH_BYTES = 1000, 1 << 20
 # The last is what a file without the table gives.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -108,15 +108,25 @@ class SqliteStore(Store):
             async with asyncio.timeout(_BATCH_SECONDS):
                 await self._closing.wait()
         try:
-            while batch := dict(islice(self._unwritten.items(), _BATCH)):
-                # A save may be asked for again meanwhile. An end stays listed until it is written, for `look_up`.
-                rows = [_row(session) for key in batch if batch[key] and (session := self._unwritten.pop(key))]
-                ended = [(key,) for key, session in batch.items() if session is None]
+            while self._unwritten:
+                rows, ended = self._next_batch()
                 await self._run(partial(_store, rows, ended))
                 for (key,) in ended:
                     del self._unwritten[key]
         finally:
             self._writer = None
+
+    def _next_batch(self) -> tuple[list[Row], list[tuple[str]]]:
+        """A save leaves the list, and so may be asked for again. An end stays until it is written, for `look_up`."""
+        rows, ended, size = list[Row](), list[tuple[str]](), 0
+        for key, session in list(islice(self._unwritten.items(), _BATCH)):
+            if session is None:
+                ended.append((key,))
+            elif size < _BATCH_BYTES:
+                del self._unwritten[key]
+                rows.append(row := _row(session))
+                size += len(row[-1])
+        return rows, ended
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
         """None if the file cannot be used."""

@@ -62,6 +62,14 @@ async def test_a_session_goes_on_with_what_it_had_set(old, bridge, http, port, f
     assert (await http.get(process.base + "/sessions")).status == 200  # requests are still local
 
 
+async def test_records_too_large_for_one_write_are_all_kept(old, bridge, http, port):
+    process = bridge(old.url, port=port)
+    clients = await asyncio.gather(*(Client(http, process.url).initialize(name="x" * 200_000) for _ in range(20)))
+    await end(process)
+    process.start()
+    assert [await client.result("count") for client in clients] == [{"count": 1}] * 20
+
+
 async def test_a_deleted_session_does_not_come_back_from_the_file(old, bridge, http, port, file):
     client = await Client(http, bridge(old.url, port=port).url).initialize()
     await until(lambda: query(file, "SELECT key FROM sessions"))
