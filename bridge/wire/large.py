@@ -1,6 +1,7 @@
 """A large message is never copied whole: it is written in slices, straight from the buffer that it came in."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import groupby
 
 from msgspec import Raw
@@ -8,11 +9,14 @@ from msgspec import Raw
 from bridge.wire import rawjson
 
 SLICE = 1 << 18
+_REUSABLE = 31 << 20  # just under the size from which glibc always maps fresh pages
 
 
 class Large:
     def __init__(self, content: Mapping[str, object] | bytes | bytearray) -> None:
         self._parts = [memoryview(part) for part in (_parts(content) if isinstance(content, Mapping) else [content])]
+        if len(self) < _REUSABLE:
+            _have_memory_reused()
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))
@@ -43,6 +47,15 @@ class Large:
 
 
 Encoded = bytes | Large
+
+
+@cache
+def _have_memory_reused() -> None:
+    """Allocates one block and frees it, untouched. glibc then keeps up to twice that much freed memory at hand.
+
+    Else it gives each large message's pages back to the system, and the next one takes half as much CPU again.
+    """
+    bytes(_REUSABLE)
 
 
 def _parts(content: object) -> Iterator[bytes | Raw]:

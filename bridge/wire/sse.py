@@ -80,9 +80,9 @@ class Parser:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         self._size += len(chunk)
         found: list[Event | Skimmer] = []
-        lines = chunk.split(b"\n") if b"\n" in chunk else [chunk]  # `in` is much faster than `split`
-        rest = lines.pop()
-        for line in lines:
+        start = 0
+        while (end := chunk.find(b"\n", start)) >= 0:  # on a long line, many times faster than `split`
+            line, start = chunk[start:end], end + 1
             if self._in_data:
                 self._in_data = False
                 self._add(line, found)
@@ -91,7 +91,7 @@ class Parser:
                 self._head = b""
             else:
                 self._line(line, found)
-        if rest:
+        if rest := chunk[start:]:
             self._unfinished(rest, found)
         if self._size > self.limit + MAX_SKIPPED:
             raise EndlessEventError

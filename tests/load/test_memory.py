@@ -4,9 +4,12 @@ import asyncio
 import gc
 import gzip
 import json
+import mmap
+import platform
 import tracemalloc
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -97,3 +100,13 @@ async def test_what_is_kept_of_streamed_calls_counts_at_about_its_real_size(old,
     finally:
         tracemalloc.stop()
     assert 0.5 < sum(trace.size for trace in traces) / bridge.core.budget.used < 1.5
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+async def test_large_results_reuse_their_memory(old, bridge, http):
+    process = bridge(old.url)
+    client, faults = await Client(http, process.url).initialize(), []
+    for _ in range(21):
+        assert len((await client.result("echo", {"text": "x" * 4 * MB}))["text"]) == 4 * MB
+        faults.append(int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[7]))
+    assert faults[20] - faults[10] < 2 * 4 * MB / mmap.PAGESIZE  # ten messages, and fresh pages for under two
