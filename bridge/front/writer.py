@@ -119,7 +119,8 @@ async def events(exchange: Exchange, stream: Stream, *, ids: bool = False, openi
                 parts = []
                 continue
             await exchange.changed()
-            parts = [] if stream.queue or stream.finished else [sse.KEEPALIVE]
+            if stream.reader is exchange and not (stream.queue or stream.finished):
+                await _write(exchange, response, [sse.KEEPALIVE])
     except ConnectionError:
         pass
     finally:
