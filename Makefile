@@ -48,7 +48,7 @@ test-newest: .peers/newest/ready ## The quick tests and the TLS tests on NEWEST_
 	SEEDED_EXAMPLES=50 .peers/newest/bin/pytest -q -m "not command" $(QUICK) $(ARGS)
 	.peers/newest/bin/pytest -q $(TLS) $(ARGS)
 
-bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/node/node_modules ## About 45 minutes; needs Node 22 and redis-server
+bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/node/node_modules ## About 35 minutes; needs Node 22, redis-server and nginx
 	$(BIN)/python -m compileall -q bridge
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
