@@ -16,7 +16,7 @@ def configuration(megabytes, url):
     prompt = {"display": 'Why does "a // b" fail in src/café.py, and what should it be? ' * 2, "pastedContents": {}}
     project = {"allowedTools": [], "history": [prompt] * 50, "mcpServers": {}, "lastCost": 0.25}
     count = megabytes * MB // len(json.dumps({"": {"": project}}, indent=2, ensure_ascii=False))
-    projects = {f"/work/{number}": project for number in range(count)}
+    projects = {f"/code/{number}": project for number in range(count)}
     servers = {"old": {"type": "sse", "url": url}}
     return json.dumps({"projects": projects, "mcpServers": servers}, indent=2, ensure_ascii=False)
 
