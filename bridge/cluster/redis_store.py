@@ -1,26 +1,22 @@
-"""The store on Redis or Valkey: session records, and a lease for each replica."""
+"""The store on Redis or Valkey, which decides who owns a session. Each replica holds a lease there."""
 
 import asyncio
 import random
 import secrets
-import socket
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain, islice
 from typing import Any
 
-import aiohttp
 import msgspec
-from yarl import URL
 
-from bridge.cluster import redis_url
+from bridge.cluster import reach, redis_url
 from bridge.cluster.redis_client import finder_for
 from bridge.cluster.redis_link import Link, Unusable
 from bridge.cluster.redis_problems import REFUSED, REFUSED_BY_SENTINELS
+from bridge.cluster.redis_records import Backlog, decode, saving
 from bridge.cluster.store import Peer, Store, unavailable
-from bridge.core.sessions.record import RECORD_VERSION, Record
+from bridge.core.sessions.record import Record
 from bridge.core.sessions.session import Session, Write
 from bridge.errors import Failure, UsageError
 from bridge.logs import log
@@ -30,12 +26,8 @@ from bridge.upstream import network
 
 LEASE = 4.0
 BEAT = 1.0
-TIMEOUT = 1.0  # for a replica that is asked whether it lives
-_SILENCE_SECONDS = 10.0  # for a replica that holds its lease, and so may only be busy
 _LAST_WRITES_SECONDS = 5.0  # at exit. A session that is not released by then is adopted all the same
-_BATCH = 200
 _MAX_KNOWN_OWNERS = 100_000
-_MAX_FORGOTTEN = 10_000  # the latest ends of sessions, which a new primary may not have heard of
 _REFUSALS = (REFUSED, REFUSED_BY_SENTINELS)
 
 
@@ -48,15 +40,14 @@ class RedisStore(Store):
         super().__init__()
         self.id = secrets.token_hex(8)
         self.secret = secrets.token_hex(32)
-        self._me = Peer(self.id, _own_address(settings), self.secret)
+        self._me = Peer(self.id, reach.own_address(settings), self.secret)
         self._trust = network.trust(settings)
         self._link = Link(finder_for(redis_url.parse(settings.store or "")))
         self._tasks = Tasks()
         self._live: dict[str, Peer] = {}
         self._live_before: dict[str, Peer] = {}  # as of the store's last failure, in which it may have lost them
         self._owners: dict[str, str] = {}  # by session key; a wrong one costs a second try
-        self._unwritten: dict[str, tuple[Session | None, str]] = {}  # each with its action
-        self._forgotten = deque[str](maxlen=_MAX_FORGOTTEN)
+        self._backlog = Backlog(self.id)
         self._writer: asyncio.Task[None] | None = None
         self._beating = asyncio.Lock()
         self._generation = b""  # empty from a failure until the next beat that succeeds
@@ -152,7 +143,8 @@ class RedisStore(Store):
                 await self._run("heard", *lost)
             if generation != self._generation:
                 self._generation = generation
-                self._write_all_again()
+                self._behind = True
+                self._backlog.add_all(self._owned())
             self._write_later()
         self._leased_until = started + LEASE
 
@@ -161,20 +153,12 @@ class RedisStore(Store):
         self._settled_at = time.monotonic() + LEASE
         self._live_before = self._live or self._live_before
 
-    def _write_all_again(self) -> None:
-        """A store that was away may be back empty, from an old snapshot, or as a replica that lagged."""
-        self._behind = True
-        for session in self._owned():
-            self._unwritten.setdefault(session.key, (session, "save"))
-        for key in self._forgotten:
-            self._unwritten.setdefault(key, (None, "forget"))
-
     async def peer(self, replica_id: str) -> Peer | None:
         if replica_id in self._live:
             return self._live[replica_id]
         info, leased = await self._run("peer", replica_id)
         peer = msgspec.json.decode(info, type=Peer) if info else self._live_before.get(replica_id)
-        return peer if peer and ((info and leased) or await self._answers(peer)) else None
+        return peer if peer and ((info and leased) or await reach.answers(self.http, peer)) else None
 
     def any_peer(self) -> Peer | None:
         return random.choice([peer for peer in self._live.values() if not peer.draining] or [None])
@@ -185,26 +169,14 @@ class RedisStore(Store):
                 pass
         return self.any_peer()
 
-    async def _answers(self, peer: Peer) -> bool:
-        try:
-            async with asyncio.timeout(TIMEOUT), self.http.get(peer.address + "/health") as response:
-                # Another process may have its address by now.
-                return peer.id.encode() in await response.content.read(1000)
-        except (aiohttp.ClientError, OSError):
-            return False
-
     async def _end_relays_if_gone(self, peer: Peer) -> None:
-        if not await self._answers(peer):
+        if not await reach.answers(self.http, peer):
             self.end_relays(peer)
 
     async def _end_relays_if_silent(self, peer: Peer) -> None:
-        """A replica ends each of its calls in time, but it may reach the store and yet be cut off from this one."""
         try:
-            with suppress(aiohttp.ClientError):  # one that drains closes its port while it still answers
-                async with asyncio.timeout(_SILENCE_SECONDS), self.http.get(peer.address + "/health") as response:
-                    await response.content.read(1000)
-        except TimeoutError:
-            self.end_relays(peer)
+            if await reach.is_silent(self.http, peer):
+                self.end_relays(peer)
         finally:
             self._watched.remove(peer.id)
 
@@ -216,16 +188,19 @@ class RedisStore(Store):
         if done:
             self._tasks.spawn(self._save_now(session)).add_done_callback(lambda _: done(None))
         else:
-            self._write_later(session, order.action)
+            self._backlog.add(session, order.action)
+            self._write_later()
 
     async def _save_now(self, session: Session) -> None:
         with suppress(Failure):
-            saved = not self.problem and await self._run(*self._command(session.key, session, "save"))
-            if saved and session.key not in self._unwritten and not session.closed:
+            command = saving(session.key, session.record(), self.id, session.upstream.settings)
+            saved = not self.problem and await self._run(*command)
+            if saved and session.key not in self._backlog.unwritten and not session.closed:
                 return
         # The store is away, or the writer has another state of the session and may have stored that first.
         self._behind = True
-        self._write_later(session, "forget" if session.closed else "save")
+        self._backlog.add(session, "forget" if session.closed else "save")
+        self._write_later()
 
     def known_owner(self, key: str) -> Peer | None:
         peer = self._live.get(self._owners.get(key, ""))
@@ -233,13 +208,13 @@ class RedisStore(Store):
 
     async def look_up(self, key: str, settings: Settings) -> Record | None:
         self._owners.pop(key, None)
-        deleted = key in self._unwritten and self._unwritten[key][1] == "forget"
+        deleted = self._backlog.forgets(key)
         fields, complete = await self._run("look_up", key)
         if deleted or not fields:
             if not deleted:
                 self._check_settled(complete)
             return None
-        record = _decode(fields)
+        record = decode(fields)
         self._owners[key] = record.owner
         if len(self._owners) > _MAX_KNOWN_OWNERS:
             self._owners = {}
@@ -249,7 +224,7 @@ class RedisStore(Store):
         self._check_settled()  # the record may be older than an adoption that the store has lost
         fields, settled = await self._run("adopt", key, record.owner, record.epoch)
         self._check_settled(settled)
-        return _decode(fields) if fields else None
+        return decode(fields) if fields else None
 
     def _check_settled(self, says_the_store: bool = True) -> None:
         if self.problem:
@@ -259,33 +234,18 @@ class RedisStore(Store):
 
     async def claim(self, key: str, record: Record, settings: Settings) -> bool:
         with suppress(Failure):  # while the store is away, new sessions open all the same
-            return bool(self.problem or await self._run(*_saving(key, record, self.id, settings)))
+            return bool(self.problem or await self._run(*saving(key, record, self.id, settings)))
         return True
 
-    def _command(self, key: str, session: Session | None, action: str) -> tuple[Any, ...]:
-        if session is None or action == "forget":
-            return "forget", key
-        return _saving(key, session.record(), self.id if action == "save" else "", session.upstream.settings)
-
-    def _write_later(self, session: Session | None = None, action: str = "") -> None:
-        if session:
-            self._unwritten[session.key] = session, action
-            if action == "forget":
-                self._forgotten.append(session.key)
+    def _write_later(self) -> None:
         if self._writer is None:
             self._writer = self._tasks.spawn(self._write())
 
     async def _write(self) -> None:
         """One writer, so that a session's changes stay in order. What fails stays for the next beat."""
         try:
-            while batch := list(islice(self._unwritten.items(), _BATCH)):
-                commands = [self._command(key, *entry) for key, entry in batch]
-                outcomes = await self._link.run_all([(name, self.id, *arguments) for name, *arguments in commands])
-                for (key, entry), written in zip(batch, outcomes, strict=True):
-                    if self._unwritten.get(key) is entry:
-                        del self._unwritten[key]
-                    if entry[0] and not written:
-                        self._let_go(entry[0])
+            while self._backlog.unwritten:
+                await self._backlog.write_some(self._link, self._let_go)
                 self._worked()
             self._behind = False
             self._worked()
@@ -328,37 +288,3 @@ class RedisStore(Store):
         )
         if self.refuses_password:
             log.error("the store refuses the password, so /ready fails. Correct --store, and reload")
-
-
-def _saving(key: str, record: Record, owner: str, settings: Settings) -> tuple[Any, ...]:
-    record = msgspec.structs.replace(record, owner=owner)
-    ttl = settings.session_ttl * 1.5  # the record is renewed in the first half of that surplus
-    return "save", key, record.epoch, int(ttl * 1000), *chain.from_iterable(msgspec.structs.asdict(record).items())
-
-
-def _decode(flat: list[bytes]) -> Record:
-    fields = {name.decode(): content for name, content in zip(flat[::2], flat[1::2], strict=True)}
-    version = fields.get("version", b"").decode(errors="replace")
-    if version != str(RECORD_VERSION):
-        text = f"the session's record has version {version[:20]}, and this bridge reads {RECORD_VERSION}. Upgrade it."
-        raise Failure("record_unreadable", text)
-    try:
-        texts = {name: content.decode() for name, content in fields.items() if name not in ("hello", "subscriptions")}
-        return msgspec.convert({**fields, **texts}, Record, strict=False)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise Failure("record_unreadable", f"the session's record is damaged: {error}") from None
-
-
-def _own_address(settings: Settings) -> str:
-    if settings.advertise:
-        return settings.advertise.rstrip("/")
-    host = settings.host
-    if host in ("0.0.0.0", "::"):
-        try:
-            family = socket.AF_INET6 if host == "::" else socket.AF_INET  # a listener takes only its own family
-            host = str(socket.getaddrinfo(socket.gethostname(), None, family)[0][4][0])
-        except OSError:
-            host = ""
-    if not (host and settings.port):
-        raise UsageError("--store needs --advertise here: the URL at which other replicas reach this one")
-    return str(URL.build(scheme="https" if settings.tls_cert else "http", host=host, port=settings.port))

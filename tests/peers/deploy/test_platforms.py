@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from bridge import Settings
-from bridge.cluster.redis_store import _own_address
+from bridge.cluster.reach import own_address
 from bridge.upstream import network
 from tests.peers.deploy.test_files import bridges
 from tests.support.processes import ROOT
@@ -67,4 +67,4 @@ def test_a_replica_advertises_its_pods_address(monkeypatch, pod, url):
     assert "MCPBRIDGE_ADVERTISE" not in bridge.env
     family, everywhere = (socket.AF_INET6, "::") if ":" in pod else (socket.AF_INET, "0.0.0.0")
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, __, asked: {family: [(family, 0, 0, "", (pod, 0))]}[asked])
-    assert {_own_address(Settings(host=host)) for host in (pod, everywhere)} == {f"http://{url}:3000"}
+    assert {own_address(Settings(host=host)) for host in (pod, everywhere)} == {f"http://{url}:3000"}
