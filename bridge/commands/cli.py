@@ -35,7 +35,7 @@ else:
     LoginFlags = flags(*(name for name in _FOR_LOGIN if name not in ("upstream_login", "upstream_token_url")))
     CheckFlags = flags(
         *(name for name in _FOR_LOGIN if name != "upstream_login_port"),
-        *("env", "cwd", "handshake_timeout", "public_url"),
+        *("env", "cwd", "handshake_timeout", "port", "public_url"),
         *("jwt_issuer", "jwt_audience", "jwt_scope", "claim_header", "allow_tool", "deny_tool"),
     )
 Switch = Annotated[bool, Parameter(negative="", show_default=False)]

@@ -31,7 +31,10 @@ FIXES = {
     "refuses_messages": "See the server's own log, and any limit on requests that it or a proxy before it has.",
 }
 _OWN_KEY_REFUSED = "Give --upstream-header, or the URL, a key that the server accepts."
-_COMMAND_FAILS = "Run the command by hand. It needs --env for its variables, and --handshake-timeout if it is slow."
+_COMMAND_FAILS = (
+    "Run the command by hand, to see whether it is installed and starts. "
+    "If it does, give it its variables with --env, or more time with --handshake-timeout."
+)
 _POINTS_AT_ITSELF = "Give the server's own URL, or run the bridge on another --port."
 _BEHIND_A_PROXY = "A proxy answers in its place. Start the server behind it, or correct the proxy's address for it."
 _CLIENTS_KEY_REFUSED = "Give the clients a key or a token that the server accepts. The bridge only passes theirs on."

@@ -193,6 +193,7 @@ async def test_a_server_that_wants_oauth(old, token):
     report = json.loads((await check(old.url, "--json", *flags, "--public-url", "https://mcp.example"))[1])
     assert report["oauth"]["audience"] == "https://mcp.example/mcp"
     assert report.get("cause") == (None if token == "right" else "credentials")
+    assert "audience      http://127.0.0.1:3100/mcp. " in (await check(old.url, *flags, "--port", "3100"))[1]
 
 
 @pytest.mark.parametrize("second", ["/sse", "/wrong"])
