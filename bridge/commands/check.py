@@ -146,7 +146,7 @@ async def _greet_and_list(bridge: Bridge, conversation: Conversation, report: Re
     started = time.monotonic()
     greeting: Greeting = await bridge.driver.wait(partial(conversation.greet, NO_CREDENTIALS))
     greeted = time.monotonic()
-    opened = (conversation.connection and conversation.connection.opened_at) or greeted
+    opened = (conversation.line.connection and conversation.line.connection.opened_at) or greeted
     _describe(greeting, report)
     for kind in filter(greeting.declares, revisions.LIST_CHANGES):
         try:
@@ -183,7 +183,7 @@ async def _examine_oauth(client: UpstreamClient, report: Report) -> None:
 
 
 async def _examine_streams(bridge: Bridge, server: SseServer, conversation: Conversation) -> Report:
-    finding, detail = await second_stream.examine(bridge.driver, server, conversation.connection)
+    finding, detail = await second_stream.examine(bridge.driver, server, conversation.line.connection)
     needs_flag = finding in (second_stream.BROADCAST, second_stream.SINGLE)
     needs_flag = needs_flag and conversation.upstream.settings.sharing != "single"
     fix = {"fix": "Run the bridge with --sharing single."} if needs_flag else {}

@@ -51,7 +51,7 @@ async def try_once(bridge: Bridge, mount: Mount) -> None:
             await bridge.driver.wait(partial(lane.conversation.greet, NO_CREDENTIALS))
             if lane.users == 1 and not lane.watchers:
                 with bridge.driver:
-                    lane.conversation.disconnect()
+                    lane.conversation.line.disconnect()
         lines = [f"ok    upstream {upstream.shown} works"]
     except Failure as failure:
         if failure.denies_client:

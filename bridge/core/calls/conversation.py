@@ -1,58 +1,33 @@
-"""One client's talk with an upstream, over as many connections as it takes."""
+"""One client's talk with an upstream: sends its calls, and routes what the server says."""
 
 import math
 from collections.abc import Callable
-from enum import Enum, auto
-from functools import partial
 from typing import Protocol
 
 from msgspec import Raw
 
 from bridge.core.base.caller import Caller, Credentials
-from bridge.core.base.clock import NO_TIMER
 from bridge.core.base.process import ignore
 from bridge.core.calls.call import CONNECTION, RESPONSE, WAITING, Call, Callback, Goal
+from bridge.core.calls.line import CLOSED, Line
 from bridge.core.calls.question import Question, Questions
 from bridge.core.limits.budget import Footprint
-from bridge.core.link.connection import CLOSING, READY, Connection, ConnectionState
+from bridge.core.link.connection import READY, Connection, ConnectionState
 from bridge.core.link.dialer import Dialer
-from bridge.core.link.handshake import Handshake
 from bridge.core.link.liveness import Liveness, is_suspicious
 from bridge.core.link.send import Confirm, Waiter
 from bridge.core.link.setup import Greeting, Setup, covers
 from bridge.errors import Failure
-from bridge.logs import log
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
 from bridge.wire.message import EMPTY_RESULT, Message, Outcome
 
 GiveUp = Callable[[], None]
 
-# A connection that lasted this long was no part of a series of failures.
-_STEADY_SECONDS = 10.0
-# How long a client in a hurry waits for an upstream that is restarting.
-_HASTY_SECONDS = 0.5
 # Credentials that the upstream has not seen for this long may have expired.
 _VOUCH_SECONDS = 30.0
 _STATE_LOST = "mcp-sse-bridge reconnected to the server. Any state that the server kept for this session is gone."
 _NOTHING = Message({})
-
-
-class ConversationState(Enum):
-    IDLE = auto()  # connects for a call, or for a client that listens
-    RESTING = auto()  # evicted, or its client's credentials were refused: connects only for a call
-    CONNECTING = auto()
-    CONNECTED = auto()
-    CLOSED = auto()
-
-
-IDLE, RESTING, CONNECTING, CONNECTED, CLOSED = ConversationState
-_MOVES = {
-    IDLE: {CONNECTING, CLOSED},
-    RESTING: {CONNECTING, CLOSED},
-    CONNECTING: {CONNECTED, IDLE, RESTING, CLOSED},
-    CONNECTED: {IDLE, RESTING, CLOSED},
-}
 
 
 class Audience(Protocol):
@@ -83,7 +58,7 @@ class _Nobody:
 
 
 class Conversation:
-    """Owned by a session, or by a lane of the pool. It has one connection at most, made when it is needed.
+    """Owned by a session, or by a lane of the pool. Its line gets it a connection when one is needed.
 
     `give_up` asks that owner to close it if it is idle, because memory is short. A `hasty` client would not wait long
     for its first connection and its lists.
@@ -105,52 +80,32 @@ class Conversation:
         self.setup = setup
         self.share = caller.share
         self.shared = shared  # by several callers
-        self.principal = caller.principal if caller.recognisable else None
         self.name = "pool"  # or that of its session
-        self.state = IDLE
-        self.greeting: Greeting | None = None
-        self.had_connection = False
+        self.line = Line(dialer, self, caller, hasty=hasty)
         self.calls: dict[Call, None] = {}  # oldest first
         self.questions = Questions(self.upstream, dialer.limits.budget, self.calls, self._withdrawn)
         self._dialer = dialer
         self._clock = dialer.process.clock
         self._give_up = give_up
-        self._hasty = hasty
         self._footprint = Footprint(dialer.limits.budget, self.share, setup.size, lambda: self._give_up())
-        self._credentials = caller.credentials.untraced()  # for a connection that no call asks for
-        self._handshake: Handshake | None = None
-        self._liveness: Liveness | None = None  # has the connection, once that is past its handshake
         self._task_tokens: dict[int, Raw] = {}  # a client's own task reports progress after its call has ended
-        self._failures = 0  # of connections, in a row
-        self._reconnect_timer = NO_TIMER
-        self._leavers_timer = NO_TIMER  # while the caller's clients that seem to have left may yet come back
         self._running: tuple[Call, ...] = ()  # those that count against --max-parallel
-        self._retry_after: tuple[Failure, float] | None = None  # a connection's refusal, and when to try again
-
-    @property
-    def connection(self) -> Connection | None:
-        return self._liveness.connection if self._liveness else None
 
     @property
     def busy(self) -> bool:
         return bool(self.calls or self.questions.open or self.audience.pinned)
 
     @property
-    def connecting(self) -> bool:
-        return self.state is CONNECTING
+    def listening(self) -> bool:
+        return self.audience.listening
 
     @property
     def owes_answer(self) -> bool:
         return bool(self.questions.open)
 
-    @property
-    def credentials(self) -> Credentials:
-        """The latest that the upstream accepted."""
-        return self.connection.credentials if self.connection else self._credentials
-
     def vouches_for(self, credentials: Credentials) -> bool:
         """The upstream has accepted them lately, so the bridge may answer for it. A token can expire at any time."""
-        connection = self.connection
+        connection = self.line.connection
         if not credentials or connection is None:
             return not credentials
         age = self._clock.now - connection.accepted_at
@@ -178,14 +133,14 @@ class Conversation:
         """Connect, and pass on what the server says of itself."""
 
         def connected(outcome: Outcome) -> None:
-            greeting = outcome if isinstance(outcome, Failure) else self.greeting
+            greeting = outcome if isinstance(outcome, Failure) else self.line.greeting
             assert greeting is not None
             done(greeting)
 
         return self.request(_NOTHING, credentials, connected, CONNECTION)
 
     def answer(self, question: Question, answer: Message, credentials: Credentials, confirm: Confirm) -> None:
-        liveness = self._liveness
+        liveness = self.line.liveness
 
         def delivered(failure: Failure | None) -> None:
             if liveness and failure and not failure.about_credentials and is_suspicious(failure):
@@ -204,120 +159,38 @@ class Conversation:
     def belongs_to(self, session_name: str) -> None:
         self.name = session_name
 
-    def mark_as_adopted(self) -> None:
-        """Another process had it before, so even its first connection here is a replacement."""
-        self.had_connection = True
-
-    def stay_connected(self) -> None:
-        """Call this when the audience starts to listen."""
-        if self.state is IDLE and self.audience.listening and not self._reconnect_timer:
-            # It backs off across connections too: at some servers, each new one ends the one before.
-            delay = self._dialer.process.backoff(self._failures, 0.1, 10)
-            if self._retry_after:
-                delay = max(delay, self._retry_after[1] - self._clock.now)
-            self._reconnect_timer = self._clock.after(delay, partial(self._dialer.outage.queue, self._reconnect))
-
-    def disconnect(self) -> None:
-        """Give up the connection, and with it the server's state. The next call opens another."""
-        if self.connection:
-            self.connection.retire(Failure("upstream_lost", "the bridge replaced the connection."))
-
     def close(self, failure: Failure) -> None:
-        if self.state is CLOSED:
+        if self.line.state is CLOSED:
             return
-        self._move(CLOSED)
-        self._reconnect_timer.cancel()
-        self._leavers_timer.cancel()
-        self._dialer.outage.leave_queue(self._reconnect)
+        self.line.close()
         self._footprint.close()
         for call in list(self.calls):
             call.end(failure)
         self.questions.withdraw_all(failure)
-        if self._handshake:
-            self._handshake.abort(failure)
-            self._handshake = None
-        if self.connection:
-            self.connection.retire(failure)
+        self.line.hang_up(failure)
         # Its owner refers to it too, and a cycle would keep all that both hold until the collector next runs.
         self.audience = _Nobody()
         self._give_up = ignore
         self.questions.close()
 
-    # Getting a connection.
+    # From its line.
 
-    def _move(self, state: ConversationState) -> None:
-        assert state in _MOVES[self.state], (self.state, state)
-        self.state = state
-
-    def _waiting(self) -> list[Call]:
+    def waiting(self) -> list[Call]:
         return [call for call in self.calls if call.state is WAITING]
 
-    def _connect(self, credentials: Credentials) -> None:
-        """First, the caller's clients that have left give up their connections. That may take a moment."""
-        if self.state not in (IDLE, RESTING):
-            return
-        if self._retry_after and self._clock.now < self._retry_after[1]:
-            for call in self._waiting():
-                call.end(self._retry_after[0])
-            return
-        self._dialer.outage.leave_queue(self._reconnect)
-        departures = self._dialer.departures
-        all_gone_at = departures.make_way(self.principal, self._clock.now)
-        handshake = self._new_handshake(credentials)
-        patience = self.upstream.settings.connect_timeout
-        hasty = self._hasty and not self.had_connection
-
-        def all_gone() -> None:
-            departures.make_way(self.principal, self._clock.now)
-            if hasty:
-                self.send_waiting()
-            else:
-                handshake.start(patience)
-
-        self._leavers_timer.cancel()
-        if all_gone_at > self._clock.now:
-            self._leavers_timer = self._clock.at(all_gone_at, all_gone)
-        if hasty or not self._leavers_timer:
-            handshake.start(min(patience, _HASTY_SECONDS) if hasty else patience)
-
-    def _reconnect(self) -> bool:
-        if wanted := self.state is IDLE and self.audience.listening:
-            self._new_handshake(self._credentials).attempt()
-        return wanted
-
-    def _new_handshake(self, credentials: Credentials) -> Handshake:
-        self._move(CONNECTING)
-        self._reconnect_timer.cancel()
-        self._handshake = Handshake(self._dialer, self, self.setup, credentials, self._handshake_ended)
-        return self._handshake
-
-    def _handshake_ended(self, outcome: Greeting | Failure) -> None:
-        handshake = self._handshake
-        assert handshake is not None
-        self._handshake = None
-        self._dialer.outage.leave_queue(self._reconnect)
-        if isinstance(outcome, Failure):
-            self._move(RESTING if outcome.denies_client else IDLE)
-            self._failures += 1
-            if outcome.retry_after:
-                self._retry_after = outcome, self._clock.now + outcome.retry_after
-            for call in self._waiting():
-                if handshake.speaks_for(call.credentials, outcome):
-                    call.end(outcome)
-            self._connect_if_wanted()
-            return
-        self._move(CONNECTED)
-        self._liveness = Liveness(self._dialer, handshake.connection, self._found_alive)
-        self.greeting = outcome
-        if self.had_connection:
-            self._announce_reconnect(outcome)
-        self.had_connection = True
+    def connected(self, greeting: Greeting, *, again: bool) -> None:
+        if again:
+            self._announce_reconnect(greeting)
         self._recount()
         self.send_waiting()
 
+    def found_alive(self) -> None:
+        for call in list(self.calls):
+            call.end_doubt()
+
     def _recount(self) -> None:
-        if self.state is not CLOSED:
-            self._footprint.count(self.setup.size, len(self.greeting.raw) if self.greeting else 0)
+        if self.line.state is not CLOSED:
+            self._footprint.count(self.setup.size, len(self.line.greeting.raw) if self.line.greeting else 0)
 
     def _announce_reconnect(self, greeting: Greeting) -> None:
         self._dialer.status.tally.reconnected()
@@ -328,19 +201,14 @@ class Conversation:
             warning = {"level": "warning", "logger": "mcp-sse-bridge", "data": _STATE_LOST}
             self.audience.notified(Message.of("notifications/message", warning))
 
-    def _connect_if_wanted(self) -> None:
-        if waiting := self._waiting():
-            self._connect(waiting[0].credentials)
-        self.stay_connected()
-
     # Sending calls.
 
     def _send(self, call: Call) -> None:
-        liveness = self._liveness
-        if self.state is CLOSED:
+        liveness = self.line.liveness
+        if self.line.state is CLOSED:
             call.end(Failure("session_closed", "the session was closed"))
         elif liveness is None or liveness.connection.state is not READY:
-            self._connect(call.credentials)
+            self.line.connect(call.credentials)
         elif self.upstream.settings.max_parallel:
             self.send_waiting()
         else:
@@ -352,14 +220,15 @@ class Conversation:
             call.pause()
 
     def send_waiting(self) -> None:
-        for call in self._waiting():
-            if call.state is WAITING and self._liveness and self._liveness.connection.state is READY:
-                self._offer(call, self._liveness)
+        for call in self.waiting():
+            liveness = self.line.liveness
+            if call.state is WAITING and liveness and liveness.connection.state is READY:
+                self._offer(call, liveness)
 
     def _offer(self, call: Call, liveness: Liveness) -> None:
         """Send a call, unless it must wait, or the server need not or must not see it."""
         method = call.message.method
-        if self._leavers_timer and method in revisions.MAY_ASK:
+        if self.line.leavers_timer and method in revisions.MAY_ASK:
             return
         if call.goal is CONNECTION and not self.vouches_for(call.credentials):
             call.become_ping()
@@ -372,12 +241,12 @@ class Conversation:
             self._dialer.touch(liveness.connection)
 
     def _own_answer(self, call: Call) -> Outcome | None:
-        assert self.greeting is not None
+        assert self.line.greeting is not None
         method = call.message.method
         # The conversation sends its own `initialized`, and a cancel under the server's id.
         if call.goal is CONNECTION or method in ("notifications/initialized", "notifications/cancelled"):
             return EMPTY_RESULT
-        if revisions.INTRODUCED_IN.get(method, "") > self.greeting.revision:
+        if revisions.INTRODUCED_IN.get(method, "") > self.line.greeting.revision:
             text = f"{method} belongs to a later revision than the server's"
             return Failure("method_not_found", text) if call.goal is RESPONSE else EMPTY_RESULT
         if method == "resources/subscribe" and not self.setup.has_room_for(call.message):
@@ -457,32 +326,16 @@ class Conversation:
     def _withdrawn(self, question: Question, cancellation: Message) -> None:
         self.audience.withdrawn(question, cancellation)
 
-    def _found_alive(self) -> None:
-        for call in list(self.calls):
-            call.end_doubt()
-
     def evict(self) -> None:
-        self._drop_connection(RESTING)
-
-    def _drop_connection(self, state: ConversationState) -> None:
-        self._credentials = self.credentials
-        self._liveness = None
         self._task_tokens.clear()
-        if self.state is CONNECTED:
-            self._move(state)
+        self.line.evicted()
 
     def closed(self, connection: Connection, previous: ConnectionState) -> None:
         """Each call that was on it hears of that from the connection."""
         failure = connection.failure
-        liveness = self._liveness
         assert failure is not None
-        if liveness and connection is liveness.connection:
-            self._drop_connection(IDLE)
-            if previous is not CLOSING:
-                liveness.lost(previous)
-                log.warning("connection lost", upstream=self.upstream.label, cause=str(failure))
-                self._dialer.inquiry.lost(failure, with_calls=connection.has_call)
-                steady = self._clock.now - (connection.opened_at or 0) > _STEADY_SECONDS
-                self._failures = 0 if steady else self._failures + 1
+        if connection is self.line.connection:
+            self._task_tokens.clear()
+            self.line.lost(failure, previous)
         self.questions.withdraw_all(failure)
-        self._connect_if_wanted()
+        self.line.connect_if_wanted()

@@ -6,7 +6,7 @@ from functools import partial
 from bridge.core.base.caller import Caller
 from bridge.core.base.clock import NO_TIMER, Timer
 from bridge.core.base.local import LocalClient
-from bridge.core.calls.conversation import RESTING
+from bridge.core.calls.line import RESTING
 from bridge.core.link.dialer import Dialer
 from bridge.core.pool.loan import ALONE, Loan, PooledLane
 from bridge.errors import Failure
@@ -55,7 +55,7 @@ class Group:
             self._dequeue(loan)
         elif lane := self._lent.pop(loan, None):
             lane.take_back(loan.use)
-            if not ((self._lasting or lane.only_discovered) and lane.conversation.greeting):
+            if not ((self._lasting or lane.only_discovered) and lane.conversation.line.greeting):
                 self.close_if_unused(lane)
         if self.queue:
             self._serve_soon(0)
@@ -93,11 +93,11 @@ class Group:
         long_ago = self._upstream.clock.now - (patience if self._lasting else min(patience, _COOKIE_SECONDS))
         for lane in list(self.lanes):
             conversation = lane.conversation
-            if conversation.state is RESTING and not lane.users:
+            if conversation.line.state is RESTING and not lane.users:
                 lane.stop_watchers()  # their credentials no longer work, so they must listen anew
             elif lane.last_used < long_ago and not (lane.listening or conversation.busy):
-                conversation.disconnect()
-            if not conversation.connection:
+                conversation.line.disconnect()
+            if not conversation.line.connection:
                 self.close_if_unused(lane)
 
     def _lend(self, loan: Loan) -> PooledLane | None:

@@ -10,7 +10,8 @@ from msgspec import Raw
 from bridge.core.base.caller import Caller, Credentials
 from bridge.core.base.clock import NO_TIMER, Timer
 from bridge.core.calls.call import ENDED, Call
-from bridge.core.calls.conversation import CONNECTED, Conversation
+from bridge.core.calls.conversation import Conversation
+from bridge.core.calls.line import CONNECTED
 from bridge.core.calls.question import Question
 from bridge.core.delivery.outbox import UNDELIVERED_SECONDS
 from bridge.core.link.dialer import Dialer
@@ -79,7 +80,7 @@ class Lane(ABC):
     def run(self, request: Request) -> None:
         """Start a request's call, once the server sends logs of its level, and the tool's traits are known."""
         self.requests[request] = None
-        self.catalog.follow(self.conversation.connection)
+        self.catalog.follow(self.conversation.line.connection)
         request.lent(self.conversation, self._start, shares_questions=self._shares_questions)
         if request.profile and (self._lacks_catalog(request) or (request.level and self._lacks_level(request))):
             self._prepare(request)
@@ -96,7 +97,7 @@ class Lane(ABC):
 
     def _lacks_catalog(self, request: Request) -> bool:
         """Without a greeting it cannot be told whether the server has tasks."""
-        greeting = self.conversation.greeting
+        greeting = self.conversation.line.greeting
         matters = request.param_headers or greeting is None or greeting.runs_tasks
         return bool(matters) and not self.catalog.complete and request.call.message.method == "tools/call"
 
@@ -121,7 +122,7 @@ class Lane(ABC):
                 list_tools()
 
         def list_tools() -> None:
-            self.catalog.follow(conversation.connection)
+            self.catalog.follow(conversation.line.connection)
             if not request.started and self._lacks_catalog(request):
                 self.catalog.fetch(conversation, call.credentials, partial(self._start, request))
             else:
@@ -131,7 +132,7 @@ class Lane(ABC):
 
     def _start(self, request: Request) -> None:
         call = request.call
-        greeting = self.conversation.greeting
+        greeting = self.conversation.line.greeting
         if any(self.catalog.kept) and request.profile and call.message.method == "tools/call" and greeting:
             params = call.message.params
             if traits := self.catalog.traits_of(rawjson.text(params.get("name"))):
@@ -182,7 +183,7 @@ class Lane(ABC):
     def _prune(self) -> None:
         conversation = self.conversation
         subscriptions = conversation.setup.subscriptions
-        if conversation.state is not CONNECTED:
+        if conversation.line.state is not CONNECTED:
             for name in subscriptions.keys() - self._wanted():
                 conversation.setup.forget(name)
         elif unwanted := subscriptions.keys() - self._wanted():
@@ -192,11 +193,11 @@ class Lane(ABC):
 
             def unsubscribed(_: object) -> None:
                 if name in self._wanted():  # a subscribe may have overtaken that
-                    self.subscribe(uri, conversation.credentials, lambda _: self._prune())
+                    self.subscribe(uri, conversation.line.credentials, lambda _: self._prune())
                 else:
                     self._prune()
 
-            self._set("resources/unsubscribe", {"uri": uri}, conversation.credentials, unsubscribed)
+            self._set("resources/unsubscribe", {"uri": uri}, conversation.line.credentials, unsubscribed)
 
     def _wanted(self) -> set[str]:
         return {uri for watcher in self.watchers for uri in watcher.uris}

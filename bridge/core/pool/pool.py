@@ -60,8 +60,8 @@ class Pool:
             if lane:
                 lane.finished(request, outcome)
                 connection = request.cut_short_on(outcome)
-                if connection and lane.reserved and connection is lane.conversation.connection:
-                    lane.conversation.disconnect()
+                if connection and lane.reserved and connection is lane.conversation.line.connection:
+                    lane.conversation.line.disconnect()
             self.give_back(loan)
 
         request.when_ended(ended)
@@ -102,7 +102,7 @@ class Pool:
         wanted = Loan(caller, initialize_params, ALONE)
         for lane in group.lanes if group else ():
             if group and lane.only_discovered and lane.unused and lane.suits(wanted):
-                if lane.conversation.principal in self._dialer.departures:
+                if lane.conversation.line.principal in self._dialer.departures:
                     group.close_if_unused(lane)  # those who have left must close before this client's connection opens
                     break
                 group.remove_without_closing(lane)

@@ -35,10 +35,10 @@ class ProcessLane(PrivateLane):
         return bool(same_handshake) and not (taken or conversation.owes_answer)
 
     def run(self, request: Request) -> None:
-        connection = self.conversation.connection
+        connection = self.conversation.line.connection
         spoilt = connection and connection.id == self._cut_short_on and self._clock.now < self._running_until
         if spoilt and self._process.crowded and request.needs_lane_alone:
-            self.conversation.disconnect()
+            self.conversation.line.disconnect()
         super().run(request)
 
     def finished(self, request: Request, outcome: Outcome) -> None:

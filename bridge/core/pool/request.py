@@ -236,7 +236,7 @@ class Request:
         if self.profile is None or isinstance(outcome, Failure):
             self.stream.respond(self._request_id, outcome)
         elif outcome.error:
-            greeting = self.conversation.greeting if self.conversation else None
+            greeting = self.conversation.line.greeting if self.conversation else None
             offered = bool(greeting and greeting.declares(self.call.message.method.partition("/")[0]))
             error, failure = server_errors.for_stateless(self.call.message, outcome.error, offered=offered)
             data = rawjson.encode({"jsonrpc": "2.0", "id": Raw(self._request_id), "error": error})
@@ -250,7 +250,7 @@ class Request:
                 self._deliver(self._upstream.failure("reply_malformed", "sent a result that is not a sound object."))
 
     def _send_result(self, content: Mapping[str, Any], kind: str, large: bool = False) -> None:
-        greeting = self.conversation.greeting if self.conversation else None
+        greeting = self.conversation.line.greeting if self.conversation else None
         translated = stateless.result(
             self.call.message.method, content, greeting.server_info if greeting else None, kind
         )

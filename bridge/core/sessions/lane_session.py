@@ -7,7 +7,8 @@ from functools import partial
 
 from bridge.core.base.caller import Caller, Credentials
 from bridge.core.base.upstream import Upstream
-from bridge.core.calls.conversation import IDLE, RESTING, Conversation, GiveUp
+from bridge.core.calls.conversation import Conversation, GiveUp
+from bridge.core.calls.line import IDLE, RESTING
 from bridge.core.link.connection import Connection
 from bridge.core.link.dialer import Dialer
 from bridge.core.link.send import Confirm
@@ -90,7 +91,7 @@ class LaneSession(Session):
     def _have_judged(self, credentials: Credentials, done: Confirm) -> GiveUp:
         """Anyone can write a token that names a subject, and some servers check only a GET. So one goes first."""
         by_ping = super()._have_judged
-        if self.conversation.state in (IDLE, RESTING):
+        if self.conversation.line.state in (IDLE, RESTING):
             return by_ping(credentials, done)  # which opens a stream with them
         spare = Connection(self._dialer, None, credentials)
         give_up: GiveUp = partial(spare.close, Failure("cancelled", "no longer needed"))
@@ -107,7 +108,7 @@ class LaneSession(Session):
         return lambda: give_up()
 
     def run(self, request: Request) -> None:
-        self.touch(for_call=self.conversation.greeting is not None)
+        self.touch(for_call=self.conversation.line.greeting is not None)
         if self._full:
             request.call.refuse(self._too_many_calls())
         else:
@@ -124,15 +125,15 @@ class LaneSession(Session):
         params = request.profile.initialize_params if request.profile else b""
         if params and params != conversation.setup.initialize_params and not conversation.calls:
             conversation.setup.reintroduce(params)
-            conversation.disconnect()
+            conversation.line.disconnect()
 
     def _ended(self, request: Request, outcome: Outcome) -> None:
         self._lane.finished(request, outcome)
         self.last_used = self._clock.now
-        if self.conversation.greeting and not self._has_answered:
+        if self.conversation.line.greeting and not self._has_answered:
             self._has_answered = True
             self.touch(for_call=True)
-        elif not (self.conversation.had_connection or self.conversation.calls or self._lane.watchers):
+        elif not (self.conversation.line.had_connection or self.conversation.calls or self._lane.watchers):
             self.end("its handshake failed")
 
     def subscribe(self, subscription: Subscription) -> None:

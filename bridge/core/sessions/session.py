@@ -195,7 +195,7 @@ class Session(ABC):
             self._roster.touch(self)
         if self._leaving:
             self._leaving = False
-            self._dialer.departures.forget(self.conversation.principal, self._give_way)
+            self._dialer.departures.forget(self.conversation.line.principal, self._give_way)
         if self._dormant and not self.closed:
             self._check_idle()
 
@@ -221,7 +221,7 @@ class Session(ABC):
             self.end("expired")
             return
         idle = now - self.last_used >= idle_timeout
-        self._dormant = idle and bool(self.revision) and not self.conversation.connecting
+        self._dormant = idle and bool(self.revision) and not self.conversation.line.connecting
         if self._dormant:
             self._rest("--idle-timeout")
         # The record is renewed before it expires. That goes by the time of day, which runs on while a machine sleeps.
@@ -232,17 +232,17 @@ class Session(ABC):
 
     @property
     def _has_own_connection(self) -> bool:
-        return self.conversation.connection is not None and not self.conversation.shared
+        return self.conversation.line.connection is not None and not self.conversation.shared
 
     def _rest(self, why: str) -> None:
         """Give up the connection. The next request opens another."""
         if self._has_own_connection:
             self._log("session idle", why=why)
-            self.conversation.disconnect()
+            self.conversation.line.disconnect()
 
     def _seems_to_have_left(self, unless_back_within: float) -> None:
         self._gone_at = self._clock.now + unless_back_within
-        principal = self.conversation.principal
+        principal = self.conversation.line.principal
         if principal is not None and self._has_own_connection and not self.closed:
             self._leaving = True
             self._dialer.departures.note(principal, self._give_way, self._gone_at)
@@ -269,7 +269,7 @@ class Session(ABC):
         self._timer.cancel()
         self._roster.remove(self)
         self._on_end(self)
-        self._dialer.departures.forget(self.conversation.principal, self._give_way)
+        self._dialer.departures.forget(self.conversation.line.principal, self._give_way)
         text = f"the session was closed ({why}). The request may or may not have run."
         self._leave(failure or Failure("session_closed", text))
         if self.revision:
@@ -311,7 +311,7 @@ class Session(ABC):
         if not new:
             self._strength = record.demands if record.forwarding == forwarding_of(self.upstream.settings) else 0
             self._trusted = None if record.demands else NO_CREDENTIALS
-            self.conversation.mark_as_adopted()
+            self.conversation.line.mark_as_adopted()
         self._log_opening("session opened" if new else "session adopted", epoch=record.epoch)
         self.touch(for_call=not new)
         self.save()

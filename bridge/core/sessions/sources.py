@@ -64,8 +64,8 @@ class SharedSource:
         conversation = self.conversation
         self.uris = set(subscriptions)
         for uri in subscriptions.keys() - conversation.setup.subscriptions.keys():
-            if conversation.connection or conversation.connecting:
-                self._lane.subscribe(Raw(subscriptions[uri]), conversation.credentials, ignore)
+            if conversation.line.connection or conversation.line.connecting:
+                self._lane.subscribe(Raw(subscriptions[uri]), conversation.line.credentials, ignore)
             else:
                 conversation.setup.add({uri: subscriptions[uri]})
 

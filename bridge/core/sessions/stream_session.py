@@ -146,7 +146,7 @@ class StreamSession(Session):
         if stream.unanswered is None and stream not in already_read:
             stream.when_cut(self._stopped_listening)
         if self.revision:
-            self.conversation.stay_connected()
+            self.conversation.line.stay_connected()
         return stream
 
     def limit_reading(self, stream: Stream, due: float | None) -> None:

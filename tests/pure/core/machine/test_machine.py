@@ -6,7 +6,7 @@ To repeat one run, set MACHINE_SEED to its seed and SEEDED_EXAMPLES to 1.
 import os
 from collections import Counter
 
-from bridge.core.calls import call, conversation
+from bridge.core.calls import call, line
 from bridge.core.delivery import stream
 from bridge.core.link import connection
 from tests.pure.core.machine.machine import Machine
@@ -51,7 +51,7 @@ class Targets(set):
 
 
 def test_the_promises_hold_whatever_happens(monkeypatch):
-    tables, seen = [module._MOVES for module in (connection, conversation, call, stream)], Counter()
+    tables, seen = [module._MOVES for module in (connection, line, call, stream)], Counter()
     for table in tables:
         for state in table:
             monkeypatch.setitem(table, state, Targets(table[state]))

@@ -1,0 +1,212 @@
+"""Gets a conversation its connection, and the next one when that is lost."""
+
+from enum import Enum, auto
+from functools import partial
+from typing import Protocol
+
+from bridge.core.base.caller import Caller, Credentials
+from bridge.core.base.clock import NO_TIMER
+from bridge.core.calls.call import Call
+from bridge.core.link.connection import CLOSING, Connection, ConnectionState, User
+from bridge.core.link.dialer import Dialer
+from bridge.core.link.handshake import Handshake
+from bridge.core.link.liveness import Liveness
+from bridge.core.link.setup import Greeting, Setup
+from bridge.errors import Failure
+from bridge.logs import log
+
+# A connection that lasted this long was no part of a series of failures.
+_STEADY_SECONDS = 10.0
+# How long a client in a hurry waits for an upstream that is restarting.
+_HASTY_SECONDS = 0.5
+
+
+class LineState(Enum):
+    IDLE = auto()  # connects for a call, or for a client that listens
+    RESTING = auto()  # evicted, or its client's credentials were refused: connects only for a call
+    CONNECTING = auto()
+    CONNECTED = auto()
+    CLOSED = auto()
+
+
+IDLE, RESTING, CONNECTING, CONNECTED, CLOSED = LineState
+_MOVES = {
+    IDLE: {CONNECTING, CLOSED},
+    RESTING: {CONNECTING, CLOSED},
+    CONNECTING: {CONNECTED, IDLE, RESTING, CLOSED},
+    CONNECTED: {IDLE, RESTING, CLOSED},
+}
+
+
+class Owner(User, Protocol):
+    """The conversation, which has the calls."""
+
+    setup: Setup
+
+    @property
+    def listening(self) -> bool: ...
+
+    def waiting(self) -> list[Call]: ...
+
+    def connected(self, greeting: Greeting, *, again: bool) -> None: ...
+
+    def found_alive(self) -> None: ...
+
+
+class Line:
+    """It has one connection at most. A `hasty` client would not wait long for its first one."""
+
+    def __init__(self, dialer: Dialer, owner: Owner, caller: Caller, *, hasty: bool) -> None:
+        self.state = IDLE
+        self.greeting: Greeting | None = None  # the latest
+        self.had_connection = False
+        self.liveness: Liveness | None = None  # has the connection, once that is past its handshake
+        self.leavers_timer = NO_TIMER  # while the caller's clients that seem to have left may yet come back
+        self.principal = caller.principal if caller.recognisable else None
+        self._dialer = dialer
+        self._clock = dialer.process.clock
+        self._owner = owner  # until `hang_up`
+        self._hasty = hasty
+        self._credentials = caller.credentials.untraced()  # for a connection that no call asks for
+        self._handshake: Handshake | None = None
+        self._failures = 0  # of connections, in a row
+        self._reconnect_timer = NO_TIMER
+        self._retry_after: tuple[Failure, float] | None = None  # a connection's refusal, and when to try again
+
+    @property
+    def connection(self) -> Connection | None:
+        return self.liveness.connection if self.liveness else None
+
+    @property
+    def connecting(self) -> bool:
+        return self.state is CONNECTING
+
+    @property
+    def credentials(self) -> Credentials:
+        """The latest that the upstream accepted."""
+        return self.connection.credentials if self.connection else self._credentials
+
+    def mark_as_adopted(self) -> None:
+        """Another process had it before, so even its first connection here is a replacement."""
+        self.had_connection = True
+
+    def connect(self, credentials: Credentials) -> None:
+        """For a call. First, the caller's clients that have left give up their connections. That may take a moment."""
+        if self.state not in (IDLE, RESTING):
+            return
+        owner = self._owner
+        if self._retry_after and self._clock.now < self._retry_after[1]:
+            for call in owner.waiting():
+                call.end(self._retry_after[0])
+            return
+        self._dialer.outage.leave_queue(self._reconnect)
+        departures = self._dialer.departures
+        all_gone_at = departures.make_way(self.principal, self._clock.now)
+        handshake = self._new_handshake(credentials)
+        patience = self._dialer.upstream.settings.connect_timeout
+        hasty = self._hasty and not self.had_connection
+
+        def all_gone() -> None:
+            departures.make_way(self.principal, self._clock.now)
+            if hasty:
+                owner.send_waiting()
+            else:
+                handshake.start(patience)
+
+        self.leavers_timer.cancel()
+        if all_gone_at > self._clock.now:
+            self.leavers_timer = self._clock.at(all_gone_at, all_gone)
+        if hasty or not self.leavers_timer:
+            handshake.start(min(patience, _HASTY_SECONDS) if hasty else patience)
+
+    def stay_connected(self) -> None:
+        """Call this when a client starts to listen."""
+        if self.state is IDLE and self._owner.listening and not self._reconnect_timer:
+            # It backs off across connections too: at some servers, each new one ends the one before.
+            delay = self._dialer.process.backoff(self._failures, 0.1, 10)
+            if self._retry_after:
+                delay = max(delay, self._retry_after[1] - self._clock.now)
+            self._reconnect_timer = self._clock.after(delay, partial(self._dialer.outage.queue, self._reconnect))
+
+    def connect_if_wanted(self) -> None:
+        if self.state is not CLOSED and (waiting := self._owner.waiting()):
+            self.connect(waiting[0].credentials)
+        self.stay_connected()
+
+    def disconnect(self) -> None:
+        """Give up the connection, and with it the server's state. The next call opens another."""
+        if self.connection:
+            self.connection.retire(Failure("upstream_lost", "the bridge replaced the connection."))
+
+    def evicted(self) -> None:
+        self._drop_connection(RESTING)
+
+    def lost(self, failure: Failure, previous: ConnectionState) -> None:
+        """Its connection has closed, and was in the state `previous`."""
+        liveness = self.liveness
+        assert liveness is not None
+        self._drop_connection(IDLE)
+        if previous is not CLOSING:
+            liveness.lost(previous)
+            log.warning("connection lost", upstream=self._dialer.upstream.label, cause=str(failure))
+            self._dialer.inquiry.lost(failure, with_calls=liveness.connection.has_call)
+            steady = self._clock.now - (liveness.connection.opened_at or 0) > _STEADY_SECONDS
+            self._failures = 0 if steady else self._failures + 1
+
+    def close(self) -> None:
+        """It connects no more. The owner then ends its calls, which may need the connection, and calls `hang_up`."""
+        self._move(CLOSED)
+        self._reconnect_timer.cancel()
+        self.leavers_timer.cancel()
+        self._dialer.outage.leave_queue(self._reconnect)
+
+    def hang_up(self, failure: Failure) -> None:
+        if self._handshake:
+            self._handshake.abort(failure)
+            self._handshake = None
+        if self.connection:
+            self.connection.retire(failure)
+        del self._owner  # a cycle would keep all that both hold until the collector next runs
+
+    def _move(self, state: LineState) -> None:
+        assert state in _MOVES[self.state], (self.state, state)
+        self.state = state
+
+    def _reconnect(self) -> bool:
+        if wanted := self.state is IDLE and self._owner.listening:
+            self._new_handshake(self._credentials).attempt()
+        return wanted
+
+    def _new_handshake(self, credentials: Credentials) -> Handshake:
+        self._move(CONNECTING)
+        self._reconnect_timer.cancel()
+        self._handshake = Handshake(self._dialer, self._owner, self._owner.setup, credentials, self._handshake_ended)
+        return self._handshake
+
+    def _handshake_ended(self, outcome: Greeting | Failure) -> None:
+        handshake = self._handshake
+        assert handshake is not None
+        self._handshake = None
+        self._dialer.outage.leave_queue(self._reconnect)
+        if isinstance(outcome, Failure):
+            self._move(RESTING if outcome.denies_client else IDLE)
+            self._failures += 1
+            if outcome.retry_after:
+                self._retry_after = outcome, self._clock.now + outcome.retry_after
+            for call in self._owner.waiting():
+                if handshake.speaks_for(call.credentials, outcome):
+                    call.end(outcome)
+            self.connect_if_wanted()
+            return
+        self._move(CONNECTED)
+        self.liveness = Liveness(self._dialer, handshake.connection, self._owner.found_alive)
+        self.greeting = outcome
+        again = self.had_connection
+        self.had_connection = True
+        self._owner.connected(outcome, again=again)
+
+    def _drop_connection(self, state: LineState) -> None:
+        self._credentials = self.credentials
+        self.liveness = None
+        if self.state is CONNECTED:
+            self._move(state)
