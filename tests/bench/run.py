@@ -37,8 +37,9 @@ async def conformance(lab):
 
 BY_CPU = [small, large, relay, observed, guarded, stored, growth, crowd]
 SHORT = [small, large, relay, idle, start]
-PARTS = [conformance, hops, idle, dormant, soak, migration, growth, crowd, latency, observed, stored, bad_neighbour]
-PARTS += [guarded, churn, outage, page, start, stdio, relay, large, small]
+PARTS = [conformance, churn, hops, idle, dormant, soak]  # counts and memory, which other load does not disturb
+PARTS += [migration, growth, crowd, latency, observed, stored, bad_neighbour, guarded]
+PARTS += [outage, page, start, stdio, relay, large, small]
 
 
 def arguments():
