@@ -29,8 +29,8 @@ export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
 
-quick: .venv/test-ready ## tests/pure and tests/embedded: no peer to install, about a minute
-	SEEDED_EXAMPLES=50 $(BIN)/pytest $(PARALLEL) -q $(QUICK) $(ARGS)
+quick: .venv/test-ready ## tests/pure and tests/embedded: no peer to install, about half a minute
+	SEEDED_EXAMPLES=50 $(BIN)/pytest $(PARALLEL) -q $(QUICK) -m "not command and not slow and not long" $(ARGS)
 
 test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
 	$(BIN)/pytest $(PARALLEL) -m "not node and not clients and not servers and not systemd" $(ARGS)

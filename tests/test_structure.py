@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from graphlib import TopologicalSorter
 
 import pytest
@@ -31,21 +32,8 @@ LAYERS = [
 ROOMS = ["base", "limits", "status", "link", "calls", "delivery", "pool", "sessions", "mount"]
 # All that `core/` and `wire/` may import from outside themselves. Nothing here waits, or knows the time.
 PURE = {
-    *(
-        "abc",
-        "ast",
-        "base64",
-        "binascii",
-        "bisect",
-        "codecs",
-        "collections",
-        "dataclasses",
-        "enum",
-        "fnmatch",
-        "functools",
-        "hashlib",
-        "heapq",
-    ),
+    *("abc", "ast", "base64", "binascii", "bisect", "codecs", "collections", "dataclasses", "enum", "fnmatch"),
+    *("functools", "hashlib", "heapq"),
     *("hmac", "itertools", "json", "math", "msgspec", "random", "re", "secrets", "typing", "unicodedata"),
     *("urllib.parse", "yarl"),
     *("bridge.core", "bridge.errors", "bridge.logs", "bridge.settings", "bridge.values", "bridge.wire"),
@@ -53,10 +41,11 @@ PURE = {
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 SOURCES = {path: path.read_text(encoding="utf-8") for path in sorted((ROOT / "bridge").rglob("*.py"))}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+parse = cache(ast.parse)
 
 
 def imports(source):
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -99,12 +88,12 @@ def test_the_core_is_pure():
             impure = [name for name in imports(source) if not any(f"{name}.".startswith(f"{ok}.") for ok in PURE)]
             wrong += [f"{path.name} imports {name}" for name in impure]
             barred = (ast.AsyncFunctionDef, ast.Await) + (ast.Yield, ast.YieldFrom) * (layer_of(path) == "core")
-            wrong += [f"{path.name}:{node.lineno}" for node in ast.walk(ast.parse(source)) if isinstance(node, barred)]
+            wrong += [f"{path.name}:{node.lineno}" for node in ast.walk(parse(source)) if isinstance(node, barred)]
     assert wrong == []
 
 
 def core_modules():
-    return {path: ast.parse(source) for path, source in SOURCES.items() if layer_of(path) == "core"}
+    return {path: parse(source) for path, source in SOURCES.items() if layer_of(path) == "core"}
 
 
 def test_the_folders_of_the_core_are_in_order():

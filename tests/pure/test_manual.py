@@ -65,6 +65,7 @@ def test_the_readme_links_every_page():
 
 
 @each_page
+@pytest.mark.long
 def test_the_parser_accepts_each_command_line(page):
     assert {shlex.join(line): error for line in command_lines(read(page)) if (error := refusal(line))} == {}
 

@@ -70,6 +70,7 @@ async def unreachable(old, bridge):
 @pytest.mark.parametrize(
     "life", [session, old_client, with_cookie, by_process, pooled, lost, hung_up, refused, unreachable]
 )
+@pytest.mark.long
 async def test_nothing_waits_for_the_collector(old, embed, life):
     bridge = await embed(idle_timeout=0.2, session_ttl=0.3)
     with cycles() as left:

@@ -109,6 +109,7 @@ async def test_an_upload_never_costs_another_client_its_result_and_a_dropped_one
 
 
 @pytest.mark.parametrize("reply", ["json", "sse"])
+@pytest.mark.long
 async def test_results_that_exceed_the_budget_together_all_arrive(old, embed, reply):
     bridge = await embed(max_buffered=8_000_000, max_message=3_000_000, reply=reply)
     pending = [(await bridge.session()).start(tool("large")) for _ in range(12)]
@@ -129,6 +130,7 @@ async def test_results_that_exceed_the_budget_together_all_arrive(old, embed, re
     assert (sizes[:12], 3_000_000 < peak <= 8_000_000) == ([2_000_000] * 12, True)
 
 
+@pytest.mark.long
 async def test_a_streamed_result_counts_once_while_a_slow_client_reads_it(old, embed):
     bridge = await embed(reply="sse")
     reply = await (await bridge.session()).post(tool("large"))

@@ -16,6 +16,7 @@ def stored(file):
 
 
 @pytest.mark.parametrize("fault", ["locked", "full"])
+@pytest.mark.long
 async def test_the_store_recovers_and_catches_up(embed, tmp_path, monkeypatch, capsys, fault):
     connect, connections = sqlite3.connect, []
     monkeypatch.setattr(sqlite_store, "_RETRY_SECONDS", 0.05)

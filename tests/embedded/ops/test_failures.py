@@ -94,6 +94,7 @@ async def test_behind_a_token_the_servers_words_need_the_admin_token(old, embed)
     assert [len((await listing(bridge, each, q="private"))["failures"]) for each in (None, ADMIN)] == [0, 2]
 
 
+@pytest.mark.long
 async def test_the_latest_thousand_stay_whatever_strangers_do(embed):
     bridge = await embed(token=("t",))
     client = await bridge.session({"Authorization": "Bearer t"})
@@ -170,6 +171,7 @@ async def test_a_search_has_a_limit(embed, http):
 
 
 @pytest.mark.parametrize(("everything", "state"), [(False, "reachable"), (True, "unreachable")])
+@pytest.mark.long
 async def test_a_call_that_is_forbidden_under_the_bridges_key_is_checked_by_a_ping(old, embed, everything, state):
     bridge = await embed(token=("t",), upstream_header=("X-API-Key: operators",))
     client = await bridge.session({"Authorization": "Bearer t"})

@@ -101,6 +101,7 @@ def answering(**response):
         ({"text": "event: endpoint\ndata: {}\n\n", "content_type": "text/event-stream"}, "upstream_not_sse", "no URL"),
     ],
 )
+@pytest.mark.long
 async def test_a_failed_get_says_why(old, embed, response, expected, words):
     old.on_get = answering(**response)
     reply = await (await embed()).client().post(hello())

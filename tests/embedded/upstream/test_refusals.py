@@ -19,6 +19,7 @@ from tests.support.client import hello, reason, tool, until
         ("text/html", b"Licence expired", False),
     ],
 )
+@pytest.mark.long
 async def test_prose_in_place_of_an_endpoint_is_quoted(old, embed, content_type, body, ends):
     async def greet(peer):
         await peer.write(body + b" hidden-key" * (not body.endswith(b"\n")))
@@ -32,6 +33,7 @@ async def test_prose_in_place_of_an_endpoint_is_quoted(old, embed, content_type,
     assert (reason(response), "Licence expired" in text, "hidden-key" in text) == ("upstream_not_sse", True, False)
 
 
+@pytest.mark.long
 async def test_a_forwarder_that_hangs_up_is_an_outage(old, embed):
     bridge, knocks = await embed(), []
     clients = [await bridge.session() for _ in range(200)]

@@ -29,6 +29,7 @@ def once(new, method, response):
     new.on_request = on_request
 
 
+@pytest.mark.long
 async def test_each_client_has_a_session_that_is_deleted_at_its_end(new, start):
     bridge = await start()
     with cycles() as left:
@@ -55,6 +56,7 @@ async def test_what_comes_on_a_posts_stream_belongs_to_that_call(new, start):
 
 
 @pytest.mark.parametrize("end", ["cut", "closed"])
+@pytest.mark.long
 async def test_a_stream_is_resumed_where_it_stopped(new, start, end):
     pending = (await (await start()).session()).start(tool("work"))
     await new.gets.get()
@@ -71,6 +73,7 @@ async def test_a_stream_is_resumed_where_it_stopped(new, start, end):
 
 
 @pytest.mark.parametrize("then", ["no id", "forgotten", "gone"])
+@pytest.mark.long
 async def test_a_stream_that_cannot_be_resumed_fails_its_call_and_never_repeats_it(new, start, then):
     new.listens = False
     pending = (await (await start()).session()).start(tool("work"))
@@ -119,6 +122,7 @@ async def test_a_long_call_does_not_bring_back_its_old_token(new, start):
     assert tokens == ["new"]
 
 
+@pytest.mark.long
 async def test_a_server_that_shuts_down_gracefully_finishes_its_calls(new, start):
     pending = (await (await start()).session()).start(tool("work"))
     stream, call = await new.next()
@@ -172,6 +176,7 @@ async def test_a_404_for_an_answer_repeats_nothing(new, start):
         (lambda _: web.json_response({"id": "server-error", "error": {"code": 7, "message": ""}}), 7),
     ],
 )
+@pytest.mark.long
 async def test_an_odd_answer_ends_its_call_at_once_and_the_session_goes_on(new, start, response, expected):
     client = await (await start(max_message=1000)).session()
     once(new, "tools/call", response)
@@ -190,6 +195,7 @@ async def test_a_cancel_is_passed_on_and_closes_the_calls_stream(new, start):
     assert reason((await (await pending).all())[-1]) == "cancelled"
 
 
+@pytest.mark.long
 async def test_the_get_stream_is_opened_again_and_shows_a_forgotten_session(new, start):
     client = await (await start()).session()
     await client.ask(request("resources/subscribe", {"uri": "a:b"}))

@@ -187,6 +187,7 @@ def test_no_proxy_takes_ranges(monkeypatch, host, no_proxy, proxied):
 
 
 @pytest.mark.parametrize("refusal", [b"502 Bad Gateway", b"404 Not Found", b"407 Login"])
+@pytest.mark.long
 async def test_what_may_be_the_proxys_answer_names_the_proxy(old, proxy, embed, monkeypatch, refusal):
     proxy.refusal = refusal
     monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//me:hidden@"))

@@ -55,6 +55,7 @@ def test_whoever_holds_most_gives_way_least_recently_used_first():
 
 
 @pytest.mark.parametrize("limit", ["max_sessions", "max_connections"])
+@pytest.mark.long
 def test_a_hoard_of_idle_sessions_costs_newcomers_nothing(limit):
     world = World(**{limit: 200})
     for _ in range(200):
@@ -195,6 +196,7 @@ def test_a_flood_of_pings_takes_a_few_sockets_and_a_bounded_queue():
     assert (len(world.inbox), world.status.tally.drops["reply"]) == (MAX_OWN_REPLIES, 4996 - MAX_OWN_REPLIES)
 
 
+@pytest.mark.long
 def test_a_flood_of_notifications_keeps_the_newest():
     world = World()
     client = world.session()

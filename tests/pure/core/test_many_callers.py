@@ -31,6 +31,7 @@ class Result:
 
 @each_crowd
 @pytest.mark.parametrize(("limit", "size"), [(1024 * MIB, 20 * MIB), (64 * MIB, MIB)])
+@pytest.mark.long
 def test_large_results_never_wait_for_a_timer_or_pass_the_limit(callers, limit, size):
     world = World(max_buffered=limit)
     budget = world.limits.budget
@@ -61,6 +62,7 @@ def test_a_modest_result_does_not_wait_for_another_callers_slow_reader():
 
 
 @each_crowd
+@pytest.mark.long
 def test_uploads_are_refused_only_when_there_is_no_room(callers):
     world = World(max_buffered=64 * MIB)
     outcomes = [upload(world, number % callers, 100_000)[1] for number in range(1000)]
@@ -71,6 +73,7 @@ def test_uploads_are_refused_only_when_there_is_no_room(callers):
 @each_crowd
 @pytest.mark.parametrize("limit", ["max_sessions", "max_connections"])
 @pytest.mark.parametrize("have_called", [True, False])
+@pytest.mark.long
 def test_newcomers_displace_the_idlest_and_not_each_other(callers, limit, have_called):
     world = World(**{limit: 2 * callers})
     for number in range(2 * callers):
@@ -83,6 +86,7 @@ def test_newcomers_displace_the_idlest_and_not_each_other(callers, limit, have_c
 
 
 @each_crowd
+@pytest.mark.long
 def test_each_caller_has_its_own_calls_and_channels(callers):
     world = World(max_calls=3, max_channels_per_caller=2)
     responses = [[world.modern(f"{number}").post(tool("slow")) for _ in range(4)] for number in range(callers)]
@@ -91,6 +95,7 @@ def test_each_caller_has_its_own_calls_and_channels(callers):
 
 
 @each_crowd
+@pytest.mark.long
 def test_refreshed_tokens_are_checked_once_each_and_within_the_limit(callers):
     world = World(max_connections=callers + 4)
     clients, outcomes, most = [world.modern(f"{number}", cookie="jar") for number in range(callers)], [], []
@@ -134,6 +139,7 @@ def test_a_check_goes_on_for_those_who_still_wait_and_ends_with_the_last():
 
 @each_crowd
 @pytest.mark.parametrize("status", [401, 403, 404, 429, 500])
+@pytest.mark.long
 def test_any_answer_ends_an_outage(callers, status):
     world = World()
     world.session()

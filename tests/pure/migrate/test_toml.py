@@ -25,6 +25,7 @@ ENTRIES = st.dictionaries(KEYS, VALUES | st.dictionaries(KEYS, VALUES, max_size=
 @pytest.mark.parametrize("layout", LAYOUTS)
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(entry=ENTRIES, added=ENTRIES, windows=st.booleans())
+@pytest.mark.long
 def test_an_edit_gives_the_value_and_touches_nothing_else(layout, entry, added, windows):
     spelled = (lambda text: text.replace("\n", "\r\n")) if windows else str
     text, _ = toml.edit(spelled(layout), {("s", "docs"): entry, ("s", "new"): added, ("port",): 1})

@@ -43,6 +43,7 @@ def test_what_only_looks_like_an_odd_value_is_malformed(wrong):
 
 
 @pytest.mark.parametrize("content", [b"0", b"NaN"])
+@pytest.mark.long
 def test_an_object_may_have_as_many_members_as_the_limit(content):
     assert len(rawjson.members(wide(rawjson.MAX_MEMBERS, content))) == rawjson.MAX_MEMBERS
     with pytest.raises(rawjson.LimitError, match="more than 20000 members"):
@@ -137,12 +138,14 @@ def skimmed(data, step):
 @given(
     st.permutations(["id", "result", "other"]), VALUES, st.integers(1, 12), st.sampled_from([999, TAIL_BYTES, 10**7])
 )
+@pytest.mark.long
 def test_the_id_is_found_on_either_side_of_a_large_member(order, other, size, step):
     record = {"id": 1, "method": "x", "text": '\\"}, "id": 2, {\\' * 9, "other": other}
     parts = {"id": 1234567, "result": [record] * (size * TAIL_BYTES // len(json.dumps(record))), "other": record}
     assert skimmed(json.dumps({key: parts[key] for key in order}).encode(), step) == (b"1234567", False)
 
 
+@pytest.mark.long
 def test_a_record_in_a_large_message_that_was_cut_short_does_not_name_a_call():
     record = b'{"id":5,"more":{"id":6},"text":"}"},'
     data = b'{"result":{"records":[' + record * 20_000
