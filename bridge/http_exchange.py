@@ -8,7 +8,7 @@ from aiohttp import HttpVersion11, web
 from multidict import istr
 
 from bridge import cors
-from bridge.core.limits.intake import Upload
+from bridge.core.limits.upload import Upload
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 from bridge.wire.large import SLICE

@@ -9,7 +9,7 @@ from yarl import URL
 
 from bridge.errors import UsageError, system_text
 from bridge.upstream import network
-from bridge.upstream.client import TRANSPORT_ERRORS, read_up_to
+from bridge.upstream.responses import TRANSPORT_ERRORS, read_up_to
 from bridge.values import is_secure_url
 from bridge.wire import rawjson, scrub
 

@@ -193,8 +193,8 @@ class RedisStore(Store):
 
     async def _save_now(self, session: Session) -> None:
         with suppress(Failure):
-            command = saving(session.key, session.record(), self.id, session.upstream.settings)
-            saved = not self.problem and await self._run(*command)
+            settings = session.upstream.settings
+            saved = not self.problem and await self._run(*saving(session.key, session.record(), self.id, settings))
             if saved and session.key not in self._backlog.unwritten and not session.closed:
                 return
         # The store is away, or the writer has another state of the session and may have stored that first.

@@ -17,7 +17,7 @@ from bridge.core.base.caller import Caller
 from bridge.errors import Failure
 from bridge.http_exchange import HttpExchange
 from bridge.upstream import network
-from bridge.upstream.client import TRANSPORT_ERRORS
+from bridge.upstream.responses import TRANSPORT_ERRORS
 from bridge.wire import message as jsonrpc
 from bridge.wire import sse
 from bridge.wire.framing import EndlessEventError

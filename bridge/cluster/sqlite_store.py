@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import hashlib
-import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable
@@ -12,30 +11,20 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
+from bridge.cluster.sqlite_file import SessionFile, T, code_of
 from bridge.cluster.store import Store
 from bridge.core.sessions.record import RECORD_VERSION, Record
 from bridge.core.sessions.session import Session, Write
 from bridge.core.status.clients import STREAMABLE
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.places import make_private_folder
 from bridge.settings import Settings
 
-T = TypeVar("T")
 Row = tuple[str, str, int, float, bytes]
 
-SCHEMA_VERSION = 1
-_SCHEMA = f"""
-    PRAGMA journal_mode = WAL;
-    CREATE TABLE IF NOT EXISTS sessions (
-        key TEXT PRIMARY KEY, server TEXT NOT NULL, epoch INTEGER NOT NULL, expires REAL NOT NULL, record BLOB NOT NULL
-    );
-    PRAGMA user_version = {SCHEMA_VERSION};
-"""
 # The process before this one may still be writing its last records, and must not undo an adoption.
 _SAVE = """
     INSERT INTO sessions VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE
@@ -45,8 +34,6 @@ _SAVE = """
 _BATCH_SECONDS = 0.2
 _BATCH = 1000
 _BATCH_BYTES = 1 << 20
-# The last is what a file without the table gives.
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 # These pass, and the file may then have a session that cannot be read now.
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _RETRY_SECONDS = 2.0
@@ -63,9 +50,8 @@ class SqliteStore(Store):
 
     def __init__(self, folder: str, port: int) -> None:
         super().__init__()
-        self._path = Path(folder, f"sessions-{port}.sqlite")
+        self._file = SessionFile(Path(folder, f"sessions-{port}.sqlite"))
         self._thread = ThreadPoolExecutor(1, "store")
-        self._database: sqlite3.Connection | None = None
         self._has_worked = False
         self._closed = False
         self._unwritten: dict[str, Session | None] = {}  # by key; None for one that has ended
@@ -88,7 +74,7 @@ class SqliteStore(Store):
         try:
             row = None if self._has_ended(key) else await self._run(lambda file: file.execute(query, wanted).fetchone())
         except _UNUSABLE as error:
-            if _code_of(error) in _PASSING or getattr(error, "errno", 0) in (errno.EMFILE, errno.ENFILE):
+            if code_of(error) in _PASSING or getattr(error, "errno", 0) in (errno.EMFILE, errno.ENFILE):
                 raise Failure("store_unavailable", "the file of sessions is busy. Try again shortly.") from None
             return None
         if row is None or self._has_ended(key):
@@ -106,7 +92,7 @@ class SqliteStore(Store):
         self._closing.set()
         if self._writer:
             await self._writer
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._file.close)
         self._closed = True
         self._thread.shutdown()
 
@@ -149,7 +135,7 @@ class SqliteStore(Store):
             self._unwritten.pop(key, None)
         if self.problem:
             self.problem = ""
-            log.info("the file of sessions works again", file=str(self._path))
+            log.info("the file of sessions works again", file=str(self._file.path))
 
     def _next_batch(self) -> tuple[dict[str, Session], list[Row], list[tuple[str]]]:
         """A save leaves the list, and so may be asked for again. An end stays until it is written, for `look_up`."""
@@ -172,12 +158,12 @@ class SqliteStore(Store):
         try:
             if self._closed:
                 raise sqlite3.ProgrammingError("the bridge has shut down")
-            outcome, replaced = await asyncio.get_running_loop().run_in_executor(self._thread, self._attempt, work)
+            outcome, replaced = await asyncio.get_running_loop().run_in_executor(self._thread, self._file.attempt, work)
         except _UNUSABLE as error:
             if not self.problem:
                 cause = error.strerror if isinstance(error, OSError) else str(error)
                 text = "sessions will not outlive a restart: set --state-dir to a writable folder, or --store memory"
-                log.warning(text, file=str(self._path), cause=cause)
+                log.warning(text, file=str(self._file.path), cause=cause)
             self.problem = "the file of sessions cannot be used"
             raise
         self._has_worked = True
@@ -185,53 +171,11 @@ class SqliteStore(Store):
             self._write_later(session)
         return outcome
 
-    # In the thread.
-
-    def _attempt(self, work: Callable[[sqlite3.Connection], T]) -> tuple[T, bool]:
-        """Also says whether the file was damaged, and is now a new one."""
-        try:
-            with self._connect() as database:
-                return work(database), False
-        except sqlite3.DatabaseError as error:
-            self._disconnect()  # it may have been opened only halfway
-            if _code_of(error) not in _DAMAGE:
-                raise
-            for suffix in ("-wal", "-shm"):
-                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
-            aside = self._path.replace(self._path.with_suffix(".damaged"))
-            log.warning("the file of sessions is damaged, and was set aside", file=str(aside), cause=str(error))
-        with self._connect() as database:
-            return work(database), True
-
-    def _connect(self) -> sqlite3.Connection:
-        if self._database is None:
-            make_private_folder(self._path.parent)
-            os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite gives its other files this mode too
-            self._database = sqlite3.connect(self._path)
-            self._database.execute("PRAGMA synchronous = NORMAL")  # a power cut may lose records, but not the file
-            self._database.execute("PRAGMA cache_size = -128")  # KiB; a record is seldom read
-            (version,) = self._database.execute("PRAGMA user_version").fetchone()
-            if version > SCHEMA_VERSION:
-                raise sqlite3.NotSupportedError(f"it has version {version}, and this bridge reads {SCHEMA_VERSION}")
-            if not version:
-                self._database.executescript(_SCHEMA)
-        return self._database
-
-    def _disconnect(self) -> None:
-        if self._database:
-            self._database.close()
-        self._database = None
-
-
-def _code_of(error: Exception) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
 
 def _server(settings: Settings) -> str:
     """A session goes on only at the server that it was opened with. The URL may hold a secret."""
-    return hashlib.sha256(ascii((settings.url or settings.command, settings.sharing == "single")).encode()).hexdigest()[
-        :32
-    ]
+    server = ascii((settings.url or settings.command, settings.sharing == "single"))
+    return hashlib.sha256(server.encode()).hexdigest()[:32]
 
 
 def _row(session: Session) -> Row:

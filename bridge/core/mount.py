@@ -7,7 +7,7 @@ from functools import partial
 from bridge.core.base.caller import Caller
 from bridge.core.delivery.buffer import Buffer
 from bridge.core.delivery.stream import Form, Reader, Stream
-from bridge.core.limits.intake import Upload
+from bridge.core.limits.upload import Upload
 from bridge.core.link.attempt import attempt
 from bridge.core.link.dialer import Dialer
 from bridge.core.pool.loan import WATCH

@@ -12,7 +12,7 @@ from typing import Any
 
 from bridge import places
 from bridge.errors import UsageError
-from bridge.migrate import jsonc, toml
+from bridge.migrate import jsonc, jsonc_edit, toml
 from bridge.migrate.trees import Hunk, Place, at, with_value
 from bridge.shell import find_program
 
@@ -51,7 +51,7 @@ class File:
     def edited(self, changes: Mapping[Place, Any]) -> tuple[str, list[Hunk]]:
         """The text with these values, which is read back to be sure."""
         with suppress(ValueError):
-            text, hunks = (toml.edit if self.is_toml else jsonc.edit)(self.text, changes)
+            text, hunks = (toml.edit if self.is_toml else jsonc_edit.edit)(self.text, changes)
             if self.means(text, changes):
                 return text, hunks
         raise UsageError(f"{self.path} is laid out in a way that cannot be edited safely. Is a key there twice?")

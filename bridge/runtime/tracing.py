@@ -3,8 +3,6 @@
 The SDK is optional and slow to load, so every import of it is inside a function that runs only when tracing is on.
 """
 
-import logging
-import os
 import threading
 from collections.abc import Container
 from typing import TYPE_CHECKING
@@ -12,18 +10,15 @@ from typing import TYPE_CHECKING
 from bridge.core.status.status import Origin
 from bridge.errors import Failure
 from bridge.logs import log
+from bridge.runtime.trace_export import NAME, new_provider, otlp_variable, variable
 from bridge.version import version
 from bridge.wire import rawjson
 from bridge.wire.message import Outcome
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import SpanExporter
     from opentelemetry.trace import Span
 
-_NAME = "mcp-sse-bridge"
-_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 _FLUSH_SECONDS = 3.0
 _MAX_TEXT = 128  # characters of a name or an id that a peer chose
 _MAX_TRACE_VALUE = 512  # characters of a traceparent or a tracestate; a longer one is ignored
@@ -35,9 +30,9 @@ Attributes = dict[str, str | int]
 
 def start() -> "Tracing | None":
     """None unless the OTEL_* variables ask for traces. A mistake in them is logged, and the bridge serves without."""
-    default = "otlp" if _otlp_variable("ENDPOINT") else "none"
-    exporters = {name.strip() for name in (_variable("TRACES_EXPORTER").lower() or default).split(",")} - {"", "none"}
-    if not exporters or _variable("SDK_DISABLED").lower() == "true":
+    default = "otlp" if otlp_variable("ENDPOINT") else "none"
+    exporters = {name.strip() for name in (variable("TRACES_EXPORTER").lower() or default).split(",")} - {"", "none"}
+    if not exporters or variable("SDK_DISABLED").lower() == "true":
         return None
     try:
         return Tracing(exporters)
@@ -61,8 +56,8 @@ class Tracing:
         provider = trace.get_tracer_provider()
         self._own_provider = None
         if isinstance(provider, trace.ProxyTracerProvider):
-            provider = self._own_provider = _provider(exporters)
-        self._tracer = provider.get_tracer(_NAME, version())
+            provider = self._own_provider = new_provider(exporters)
+        self._tracer = provider.get_tracer(NAME, version())
         self._propagator = propagate.get_global_textmap()
         self._keys = self._propagator.fields - {"baggage"}  # which goes upstream as it came, unread
         self._spans: dict[Origin, tuple[Span, Span]] = {}
@@ -129,55 +124,6 @@ class Tracing:
             if key in self._keys and len(text) <= _MAX_TRACE_VALUE and text.isascii() and text.isprintable()
         }
         return self._propagator.extract(sound, Context()) if sound else Context()
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(f"OTEL_{name}", "").strip()
-
-
-def _otlp_variable(name: str) -> str:
-    return _variable(f"EXPORTER_OTLP_TRACES_{name}") or _variable(f"EXPORTER_OTLP_{name}")
-
-
-def _provider(exporters: set[str]) -> "TracerProvider":
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    # It would quote every malformed tracestate, so that any client could fill the log.
-    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
-    logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
-
-    resource = Resource.create()
-    if str(resource.attributes["service.name"]).startswith("unknown_service"):
-        resource = resource.merge(Resource({"service.name": _NAME}))
-    resource = Resource({"service.version": version()}).merge(resource)
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    for exporter in [_exporter(name) for name in exporters]:
-        provider.add_span_processor(BatchSpanProcessor(exporter))
-    return provider
-
-
-def _hide_header(record: logging.LogRecord) -> bool:
-    """The SDK quotes an exporter's header that it cannot read, and those hold API keys."""
-    record.msg = "ignored an entry of the OTLP headers that is not a URL-encoded name=value"
-    record.args = ()
-    return True
-
-
-def _exporter(name: str) -> "SpanExporter":
-    from importlib import metadata
-
-    entry = name
-    if name == "otlp":
-        protocol = _otlp_variable("PROTOCOL").lower() or "http/protobuf"
-        if protocol not in _OTLP_EXPORTERS:
-            raise ValueError(f"the OTLP protocol must be http/protobuf or grpc, not {protocol}")
-        entry = _OTLP_EXPORTERS[protocol]
-    for found in metadata.entry_points(group="opentelemetry_traces_exporter", name=entry):
-        exporter: SpanExporter = found.load()()
-        return exporter
-    raise ImportError(entry) if name == "otlp" else ValueError(f"no traces exporter named {name} is installed")
 
 
 def _trace_headers(call: Origin) -> dict[str, str]:

@@ -1,13 +1,11 @@
 """The HTTP client for one old server, and the translation of what goes wrong with it."""
 
-import asyncio
 import errno
 import math
 import re
 import time
-import traceback
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any
@@ -21,19 +19,17 @@ from bridge.core.link.dialer import Dialer
 from bridge.errors import Failure, Kind, system_text
 from bridge.upstream import network
 from bridge.upstream.credentials import OperatorCredentials, Tokens
+from bridge.upstream.responses import drop_frames
 from bridge.upstream.statuses import Role, kind_of
 from bridge.wire import challenges, scrub
 from bridge.wire.large import Encoded
 
-TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 # After a POST has broken, sockets are reused only within the first time, for as long as the second.
 _WARY_IDLE_SECONDS = 0.1
 _WARY_SECONDS = 3600.0
 # How the official Go SDK refuses the POST of a method that it does not know.
 _GO_UNKNOWN_METHOD = b"JSON RPC not handled"
 _LONGEST_RETRY_AFTER = 3600
-_MAX_WORDS = 16384
-_WORDS_SECONDS = 0.5
 _CHALLENGE_SECONDS = 300.0
 _MAX_REPEATS = 3  # of one request: after a refresh, a login, and a login for more scopes
 _AUTH_SCHEME = re.compile(r"(?i)^(?:bearer|basic|dpop|token) +")
@@ -260,13 +256,6 @@ def _challenge_in(response: aiohttp.ClientResponse) -> str:
     return ", ".join(response.headers.getall("WWW-Authenticate", ()))
 
 
-def drop_frames(error: BaseException | None) -> None:
-    """aiohttp's errors are cycles with their frames, which would keep a closed link until the collector next runs."""
-    while error and error.__traceback__:
-        traceback.clear_frames(error.__traceback__)
-        error = error.with_traceback(None).__cause__
-
-
 def _joined(own: Headers, others: Headers, own_names: Collection[str]) -> CIMultiDict[str]:
     """All cookies go in one header, whoever has set them."""
     if own_names:
@@ -286,23 +275,3 @@ def _seconds_until(retry_after: str) -> int:
     except (ValueError, OverflowError):
         return 0
     return max(0, min(round(seconds), _LONGEST_RETRY_AFTER))
-
-
-async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    """At most one chunk more than `limit`. `read()` would inflate a gzip bomb whole."""
-    chunks = []
-    size = 0
-    while size <= limit and not response.content.at_eof():
-        chunks.append(await response.content.readany())
-        size += len(chunks[-1])
-    return b"".join(chunks)
-
-
-async def first_words(response: aiohttp.ClientResponse) -> bytes:
-    """The start of a refusal's body, which may have no end."""
-    body = b""
-    with suppress(TimeoutError, *TRANSPORT_ERRORS):
-        async with asyncio.timeout(_WORDS_SECONDS):
-            while len(body) < _MAX_WORDS and (chunk := await response.content.read(_MAX_WORDS)):
-                body += chunk
-    return body

@@ -9,7 +9,8 @@ from msgspec import Raw
 from yarl import URL
 
 from bridge.core.link.setup import OWN_PARAMS
-from bridge.upstream.client import TRANSPORT_ERRORS, UpstreamClient, first_words, read_up_to
+from bridge.upstream.client import UpstreamClient
+from bridge.upstream.responses import TRANSPORT_ERRORS, first_words, read_up_to
 from bridge.values import is_loopback
 from bridge.wire import challenges, rawjson, scrub, urls
 from bridge.wire import message as jsonrpc

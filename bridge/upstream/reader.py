@@ -8,8 +8,8 @@ from bridge.core.link.dialer import Dialer
 from bridge.driver import Driver
 from bridge.errors import Failure
 from bridge.logs import payloads
-from bridge.upstream.client import TRANSPORT_ERRORS, drop_frames
 from bridge.upstream.inbox import Inbox
+from bridge.upstream.responses import TRANSPORT_ERRORS, drop_frames
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, salvage, scrub
 from bridge.wire.framing import EndlessEventError, Event, Found, Framer

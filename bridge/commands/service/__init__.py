@@ -17,7 +17,9 @@ from yarl import URL
 
 from bridge.commands import port
 from bridge.commands.service import managers, preflight
-from bridge.commands.service.managers import Launchd, Manager, Systemd, own_job
+from bridge.commands.service.launchd import Launchd
+from bridge.commands.service.managers import Manager, own_job
+from bridge.commands.service.systemd import Systemd
 from bridge.errors import UsageError
 from bridge.places import replace_file, user_file
 from bridge.settings import Settings

@@ -25,7 +25,7 @@ _INITIALIZED = jsonrpc.notification("notifications/initialized")
 
 
 class Handshake:
-    """One conversation's effort to get a working connection. It calls `done` once, unless it is aborted.
+    """One effort to get a working connection. It calls `done` once, unless it is aborted.
 
     Each attempt takes a new connection, since a refusal may have ended the last one.
     """

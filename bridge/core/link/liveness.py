@@ -29,7 +29,7 @@ def is_suspicious(failure: Failure) -> bool:
 
 
 class Liveness:
-    """Watches over one connection that is past its handshake. Its conversation owns both."""
+    """Watches over one connection that is past its handshake. A conversation's line owns both."""
 
     __slots__ = ("_cancelled_at", "_checking", "_dialer", "_found_alive", "connection")
 

@@ -13,7 +13,8 @@ from bridge.driver import Driver
 from bridge.errors import Failure
 from bridge.logs import payloads
 from bridge.upstream import network
-from bridge.upstream.client import TRANSPORT_ERRORS, UpstreamClient, first_words, read_up_to
+from bridge.upstream.client import UpstreamClient
+from bridge.upstream.responses import TRANSPORT_ERRORS, first_words, read_up_to
 from bridge.upstream.sse.broadcast import Broadcasts
 from bridge.upstream.sse.inbox import SseInbox
 from bridge.upstream.sse.reader import SseReader

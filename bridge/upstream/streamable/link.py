@@ -16,9 +16,10 @@ from bridge.core.link.setup import Greeting
 from bridge.driver import Driver
 from bridge.errors import Failure, Kind
 from bridge.logs import payloads
-from bridge.upstream.client import TRANSPORT_ERRORS, UpstreamClient, first_words
+from bridge.upstream.client import UpstreamClient
 from bridge.upstream.inbox import Inbox
 from bridge.upstream.reader import Reader
+from bridge.upstream.responses import TRANSPORT_ERRORS, first_words
 from bridge.upstream.statuses import Role
 from bridge.upstream.streamable.answer import Answer
 from bridge.upstream.streamable.cursor import Cursor

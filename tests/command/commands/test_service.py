@@ -21,7 +21,6 @@ import pytest
 import trustme
 
 from bridge.commands import service
-from bridge.commands.service import managers
 from bridge.errors import UsageError
 from bridge.places import user_file
 from tests.support.client import Client
@@ -127,7 +126,7 @@ def launchd(home, tmp_path, monkeypatch):
         shim.write_text(f'#!/bin/sh\nexec {script} "$@"\n')
         shim.chmod(0o755)
         monkeypatch.setenv("PATH", str(shim.parent), prepend=os.pathsep)
-        monkeypatch.setattr(service, "_manager", managers.Launchd)
+        monkeypatch.setattr(service, "_manager", service.Launchd)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield scripted
         server.shutdown()
@@ -429,7 +428,7 @@ def test_without_a_manager_it_says_what_to_run(lacking, home, monkeypatch):
     assert shlex.split(str(raised.value).splitlines()[-1])[-4:] == ["-m", "bridge", "--config", str(user_file())]
     assert files(home) == set()
 
-    unit = managers.Systemd().file
+    unit = service.Systemd().file
     unit.parent.mkdir(parents=True)
     unit.touch()
     assert (service.reload_if_running(), service.status()) == (False, 1)

@@ -35,7 +35,7 @@ async def test_the_store_recovers_and_catches_up(embed, tmp_path, monkeypatch, c
             other.execute("BEGIN EXCLUSIVE")
         else:
             patch.setattr(sqlite3, "connect", too_small)
-            bridge.bridge.store._thread.submit(bridge.bridge.store._disconnect)
+            bridge.bridge.store._thread.submit(bridge.bridge.store._file.close)
         await deleted.send("DELETE")
         await bridge.session(name="x" * 50_000)
         await until(lambda: "will not outlive" in capsys.readouterr().out)

@@ -4,8 +4,9 @@ import pytest
 
 from bridge.core.delivery.buffer import MAX_REPLAY
 from bridge.core.delivery.stream import MAX_QUEUED
-from bridge.core.limits.intake import PAUSE_SECONDS, UPLOAD_STALL_SECONDS, Upload, Verdict
+from bridge.core.limits.intake import PAUSE_SECONDS, Verdict
 from bridge.core.limits.roster import Roster
+from bridge.core.limits.upload import UPLOAD_STALL_SECONDS, Upload
 from bridge.core.link.connection import MAX_OWN_REPLIES
 from bridge.errors import Failure
 from tests.pure.core.world import World, refusal

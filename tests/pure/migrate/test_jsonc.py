@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from bridge.migrate import jsonc
+from bridge.migrate import jsonc, jsonc_edit
 
 pytestmark = pytest.mark.slow  # each property needs many examples
 
@@ -61,6 +61,6 @@ def spelled(value, draw):
 @given(VALUES, VALUES, st.data())
 def test_an_edit_gives_the_value_and_touches_nothing_around_it(before, after, data):
     head, tail = '// {\n{"x": ["}"], entry /* : */ : ', ", // end\n}"
-    text, _ = jsonc.edit(head + spelled(before, data.draw) + tail, {("entry",): after})
+    text, _ = jsonc_edit.edit(head + spelled(before, data.draw) + tail, {("entry",): after})
     assert json5.loads(text) == {"x": ["}"], "entry": after}
     assert text.startswith(head) and text.endswith(tail)

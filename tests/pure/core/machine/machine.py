@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 
 from bridge.core.calls.call import CallState
-from bridge.core.limits.intake import Upload
+from bridge.core.limits.upload import Upload
 from bridge.errors import Failure
 from tests.pure.core.machine.clients import Clients
 from tests.pure.core.machine.dice import Dice, NothingToPickError, step, steps_of

@@ -1,0 +1,69 @@
+"""Opens the SQLite file of sessions, and replaces one that is damaged."""
+
+import os
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from bridge.logs import log
+from bridge.places import make_private_folder
+
+T = TypeVar("T")
+SCHEMA_VERSION = 1
+_SCHEMA = f"""
+    PRAGMA journal_mode = WAL;
+    CREATE TABLE IF NOT EXISTS sessions (
+        key TEXT PRIMARY KEY, server TEXT NOT NULL, epoch INTEGER NOT NULL, expires REAL NOT NULL, record BLOB NOT NULL
+    );
+    PRAGMA user_version = {SCHEMA_VERSION};
+"""
+# The last is what a file without the table gives.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class SessionFile:
+    """It is opened when it is needed. Each method blocks, and only one thread may call them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._database: sqlite3.Connection | None = None
+
+    def attempt(self, work: Callable[[sqlite3.Connection], T]) -> tuple[T, bool]:
+        """Also says whether the file was damaged, and is now a new one."""
+        try:
+            with self._connect() as database:
+                return work(database), False
+        except sqlite3.DatabaseError as error:
+            self.close()  # it may have been opened only halfway
+            if code_of(error) not in _DAMAGE:
+                raise
+            for suffix in ("-wal", "-shm"):
+                Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+            aside = self.path.replace(self.path.with_suffix(".damaged"))
+            log.warning("the file of sessions is damaged, and was set aside", file=str(aside), cause=str(error))
+        with self._connect() as database:
+            return work(database), True
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            make_private_folder(self.path.parent)
+            os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite gives its other files this mode too
+            self._database = sqlite3.connect(self.path)
+            self._database.execute("PRAGMA synchronous = NORMAL")  # a power cut may lose records, but not the file
+            self._database.execute("PRAGMA cache_size = -128")  # KiB; a record is seldom read
+            (version,) = self._database.execute("PRAGMA user_version").fetchone()
+            if version > SCHEMA_VERSION:
+                raise sqlite3.NotSupportedError(f"it has version {version}, and this bridge reads {SCHEMA_VERSION}")
+            if not version:
+                self._database.executescript(_SCHEMA)
+        return self._database
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+
+def code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

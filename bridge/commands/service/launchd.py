@@ -1,0 +1,71 @@
+"""The service as a user's agent of launchd, on macOS."""
+
+import os
+import plistlib
+import re
+import shlex
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from bridge.commands.service.managers import NAME, POLL_SECONDS, STOP_SECONDS, Job, Manager, command, run_tool
+from bridge.errors import UsageError
+
+
+class Launchd(Manager):
+    _LABEL = f"local.{NAME}"
+
+    def __init__(self) -> None:
+        library = Path.home() / "Library"
+        self.file = library / "LaunchAgents" / f"{self._LABEL}.plist"
+        self._log_file = library / "Logs" / f"{NAME}.log"
+        self.log = shlex.join(["tail", str(self._log_file)])
+        self._domain = f"gui/{os.getuid()}"  # type: ignore[attr-defined, unused-ignore]  # not on Windows
+        self._target = f"{self._domain}/{self._LABEL}"
+
+    def environment(self) -> dict[str, str]:
+        """Leaves out the variables of `launchctl setenv`, which are gone at the next login."""
+        run_tool("launchctl", "print", self._domain)  # fails unless the user is logged in at the screen
+        given = {name: os.environ[name] for name in ("HOME", "USER", "LOGNAME", "TMPDIR") if name in os.environ}
+        return {**given, "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
+
+    def definition(self, variables: Mapping[str, str], stop_seconds: int) -> bytes:
+        agent = {
+            "Label": self._LABEL,
+            "ProgramArguments": command("bridge.commands.service"),
+            "EnvironmentVariables": dict(variables),
+            "RunAtLoad": True,
+            "KeepAlive": {"SuccessfulExit": False},
+            "ExitTimeOut": stop_seconds,
+            "ProcessType": "Interactive",  # clients wait for it, so it must not be throttled
+            "StandardOutPath": str(self._log_file),
+            "StandardErrorPath": str(self._log_file),
+        }
+        return plistlib.dumps(agent)
+
+    def job(self) -> Job:
+        facts = dict(
+            re.findall(r"(?m)^\t(\w[\w ]*) = (.*)$", run_tool("launchctl", "print", self._target, check=False))
+        )
+        starting = "never exited" in facts.get("last exit code", "") and "pid" not in facts
+        return Job(facts.get("path", ""), running="pid" in facts, starting=starting)
+
+    def enable(self) -> None:
+        run_tool("launchctl", "enable", self._target)
+
+    def start(self) -> None:
+        self._log_file.parent.mkdir(parents=True, exist_ok=True)
+        self._log_file.touch(0o600)
+        run_tool("launchctl", "bootstrap", self._domain, str(self.file))
+
+    def reload(self) -> None:
+        run_tool("launchctl", "kill", "SIGHUP", self._target)
+
+    def stop(self) -> None:
+        # `bootout` may return while the bridge still drains, and calls that an error.
+        run_tool("launchctl", "bootout", self._target, check=False, seconds=STOP_SECONDS)
+        deadline = time.monotonic() + STOP_SECONDS
+        while self.job().source:
+            if time.monotonic() > deadline:
+                raise UsageError(f"launchd has not stopped the service. Try `launchctl bootout {self._target}`.")
+            time.sleep(POLL_SECONDS)
