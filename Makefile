@@ -24,7 +24,7 @@ SERVERS := $(foreach peer,mcp-1.30.0 grafana-1.0.0 grafana-2.1.1 go-server $(add
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run quick test test-node test-clients test-servers test-systemd test-windows test-oldest test-newest lint fuzz chaos machine restarts tokens image bench bench-short
+.PHONY: run quick test test-load test-node test-clients test-servers test-systemd test-windows test-oldest test-newest lint fuzz chaos machine restarts tokens image bench bench-short
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -32,8 +32,12 @@ run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 quick: .venv/test-ready ## tests/pure and tests/embedded: no peer to install, about half a minute
 	SEEDED_EXAMPLES=50 $(BIN)/pytest $(PARALLEL) -q $(QUICK) -m "not command and not slow and not long" $(ARGS)
 
-test: .venv/test-ready $(PEERS) $(RELEASES) ## Every test that needs no Node
-	$(BIN)/pytest $(PARALLEL) -m "not node and not clients and not servers and not systemd" $(ARGS)
+test: ## Every test that needs no Node and is no load test
+	@$(MAKE) --no-print-directory --jobs 3 .venv/test-ready $(PEERS) $(RELEASES)
+	$(BIN)/pytest $(PARALLEL) -m "not (node or clients or servers or systemd or load)" $(ARGS)
+
+test-load: .venv/test-ready $(PEERS) ## Chaos, rolling restarts, and thousands of sockets or processes; needs redis-server and nginx
+	$(BIN)/pytest $(PARALLEL) -m load $(ARGS)
 
 test-node: .venv/test-ready $(PEERS) .peers/envoy/ready tests/peers/node/node_modules ## Conformance, TypeScript peers and balancers; needs Node 22, and what .ci/run installs
 	$(BIN)/pytest $(PARALLEL) -m node $(ARGS)

@@ -176,6 +176,7 @@ async def skip_time(driver, seconds):
 
 
 @pytest.mark.parametrize("upstream", ["/sse", "/mcp", "command"])
+@pytest.mark.load
 async def test_chaos(spawn, embed, tmp_path, capsys, upstream):
     port, chance, run = free_port(), random.Random(SEED), Run()
     script = str(Path(__file__).with_name("chaos_server.py")), str(tmp_path / "runs")

@@ -113,6 +113,7 @@ async def test_large_results_reuse_their_memory(old, bridge, http):
     assert faults[20] - faults[10] < 2 * 4 * MB / mmap.PAGESIZE  # ten messages, and fresh pages for under two
 
 
+@pytest.mark.load
 async def test_ended_sessions_leave_nothing_for_the_collector(old, spawn, http):
     port = free_port()
     without_collector = "import gc; gc.enable = gc.disable; from bridge.commands import main; main()"

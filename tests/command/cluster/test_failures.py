@@ -9,6 +9,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from tests.support.client import Client, Modern, reason, request, tool, until
 from tests.support.processes import COMMAND
 
@@ -36,6 +38,7 @@ async def test_a_single_bridge_keeps_its_sessions_across_a_restart(old, replicas
     assert old.peer.request.headers["Authorization"] == "Bearer second"
 
 
+@pytest.mark.load
 async def test_a_rolling_restart_under_load_loses_no_session_and_fails_no_call(old, replicas, balance, http):
     three = replicas(3, old.url)
     url, outcomes, done = balance(three).url, Counter(), asyncio.Event()

@@ -20,6 +20,7 @@ KINDS = ("session", "cookie", "neither")
 
 @pytest.mark.timeout(60 + 30 * RESTARTS)
 @pytest.mark.parametrize("through", ["a replica that stays up", "nginx with keepalive"])
+@pytest.mark.load
 async def test_a_rolling_restart_fails_no_call_and_runs_none_twice(old, replicas, spawn, tmp_path, http, through):
     steady, *restarted = three = replicas(3, old.url)
     url = steady.url

@@ -229,6 +229,7 @@ async def test_a_renewed_certificate_is_served(old, serve, tmp_path):
     assert (await accepted_by(first), await accepted_by(second)) == (False, True)
 
 
+@pytest.mark.load
 async def test_a_hundred_reloads_under_load_fail_no_call_and_leak_nothing(old, other, serve, http):
     def text(number):
         # Each reload changes the first upstream's limits, and replaces a second upstream that is in use too.

@@ -35,6 +35,7 @@ async def left_nothing(old, bridge):
     return not (mount.registry.sessions or mount.pool.groups or mount.local_clients.by_process)
 
 
+@pytest.mark.load
 async def test_200_at_once_among_5000_sockets(old, embed):
     bridge = await embed()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

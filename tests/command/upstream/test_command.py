@@ -200,6 +200,7 @@ async def test_one_that_has_ended_leaves_nothing_for_the_collector(serve):
 
 
 @pytest.mark.parametrize(("end", "sessions"), [("reload", 100), ("SIGTERM", 1000), ("SIGKILL", 100)])
+@pytest.mark.load
 async def test_no_child_and_no_zombie_is_left(bridge, http, tmp_path, end, sessions):
     file, pids = tmp_path / "bridge.toml", []
     file.write_text(f"command = {json.dumps(CHILD)}")
