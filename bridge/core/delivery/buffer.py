@@ -75,6 +75,7 @@ class Buffer:
             while self._budget.awaited and event.holders > 1 and self.replay:  # a copy must not keep a result's room
                 self._forget_oldest()
             self.charge(-event.let_go())
+            self._budget.count_as_copy(event.spare)
         events.clear()
 
     def taken(self, event: Event) -> None:
@@ -84,6 +85,7 @@ class Buffer:
             return
         self.replay = self.replay or deque()
         self.replay.append(event)
+        event.mark_as_copy(True)
         event.stamp(self.upstream.clock.now)
         self._replay_weight += _replay_weight(event)
         while self._replay_weight > MAX_REPLAY:
@@ -97,7 +99,7 @@ class Buffer:
             again = set(missed)
             self.replay = deque(event for event in self.replay if event not in again)
         for event in reversed(missed):
-            self._replay_weight -= _replay_weight(event)
+            self._no_longer_a_copy(event)
             stream.add(event, first=True)
             if event.answers:
                 stream.expect(event.answers, still_owed=False)
@@ -159,8 +161,13 @@ class Buffer:
     def _forget_oldest(self) -> None:
         assert self.replay
         event = self.replay.popleft()
-        self._replay_weight -= _replay_weight(event)
+        self._no_longer_a_copy(event)
         self.let_go(event)
+
+    def _no_longer_a_copy(self, event: Event) -> None:
+        self._replay_weight -= _replay_weight(event)
+        self._budget.count_as_copy(-event.spare)
+        event.mark_as_copy(False)
 
     def _drop_notifications(self, excess: int, measure: Callable[[Event], int]) -> None:
         """The oldest of the fullest streams, until they add up to `excess`."""

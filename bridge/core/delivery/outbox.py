@@ -131,7 +131,9 @@ class Outbox(Buffer):
     def _rewound(self, last: EventId, request_ids: list[bytes] | None) -> Stream:
         stream = self.streams.get(last.stream)
         if stream is None or not stream.resumable or (stream.unanswered is None) != (request_ids is None):
-            stream = Stream(self, request_ids, number=0 if stream or last.stream > self._counter else last.stream)
+            number = 0 if stream or last.stream > self._counter else last.stream
+            # Under its old number the client's id still fits, should it be cut again before anything is written.
+            stream = Stream(self, request_ids, number=number, resumable=bool(number))
         self.rewind(stream, last.sequence)
         return stream
 

@@ -41,6 +41,7 @@ class Event(Plain):
     at: float = 0.0
     sequence: int = 0  # set when a reader takes it
     holders: int = 1  # its buffer, and each writer that has taken it. It counts in the budget until none is left
+    is_copy: bool = False  # it is kept for resumption
     size: int = 0
     weight: int = 0  # its share of MAX_QUEUED
 
@@ -48,6 +49,14 @@ class Event(Plain):
         self.size = len(self.data) + (_RESPONSE_OVERHEAD if self.answers else _OVERHEAD)
         if not self.answers and self.kind is not Kind.REQUEST:
             self.weight = min(self.size, MAX_QUEUED // 3)  # so that one very large notification still gets through
+
+    @property
+    def spare(self) -> int:
+        """The bytes that forgetting its copy would free."""
+        return self.size if self.is_copy and self.holders == 1 else 0
+
+    def mark_as_copy(self, is_copy: bool) -> None:
+        self.is_copy = is_copy
 
     def queued_on(self, stream: "Stream") -> None:
         self.stream = stream

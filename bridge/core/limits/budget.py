@@ -35,6 +35,7 @@ class Budget:
         self.resize(limit)
         self.used = 0
         self.in_requests = 0  # of `used`: the bodies of requests that wait for their results
+        self.in_copies = 0  # of `used`: messages that have been written, and are only kept for resumption
         self.held: dict[int, int] = {}  # by share
         self._on_release: Callable[[], None] | None = None
         self._holders: dict[int, dict[Holder, None]] = {}  # by share
@@ -60,6 +61,9 @@ class Budget:
     def count_as_request(self, size: int) -> None:
         """So many of the bytes that are charged belong to a whole request. A negative size takes that back."""
         self.in_requests += size
+
+    def count_as_copy(self, size: int) -> None:
+        self.in_copies += size
 
     def tell_of_releases(self, listener: Callable[[], None] | None) -> None:
         self._on_release = listener

@@ -60,7 +60,10 @@ class Downloads:
         """Whether there is room for another piece of it."""
         budget = self._budget
         self._queue.setdefault(download, 0)
-        if budget.shed(Loss.COPIES, self._common_room - self.piece, holding_over=budget.little):
+        # Copies may stay in the room that is left for the head, since they can go the moment that it needs it.
+        uncrowded = budget.used - budget.in_copies + self.piece <= self._common_room
+        room = budget.limit - budget.reserved if uncrowded else self._common_room
+        if budget.shed(Loss.COPIES, room - self.piece, holding_over=budget.little):
             return Verdict.READ_ON
         if self._head and self._head.stalled:
             self._send_back(lambda each: each.stalled)

@@ -208,3 +208,18 @@ def test_old_copies_for_resumption_go_before_the_one_that_a_client_may_need():
     *earlier, latest = [session.outbox.size for session in world.mount.registry.sessions.values()]
     assert latest > MIB - 1000
     assert sum(earlier) < 7 * MIB
+
+
+@pytest.mark.parametrize(("size", "kept"), [(12 * MIB, True), (15 * MIB, False)])
+def test_a_neighbours_download_takes_a_fresh_copy_only_when_room_is_short(size, kept):
+    world = World(max_buffered=32 * MIB)
+    client = world.session()
+    response = client.post(tool("work", token="t"))
+    peer, call = world.next()
+    peer.progress(call)
+    last_id = response.last_id
+    peer.reply(call, {"text": "x" * 2 * MIB})
+    neighbours = Result(world, 12345, size)
+    while not neighbours.read():
+        assert neighbours.ready
+    assert ("result" in client.listen(last_id).last) is kept

@@ -138,7 +138,7 @@ class Machine:
         assert len(world.mount.registry.sessions) == world.limits.sessions.size <= self.highest[1]
         held = world.limits.budget.held
         assert min(held.values(), default=1) > 0
-        assert sum(held.values()) == world.limits.budget.used
+        assert sum(held.values()) == world.limits.budget.used >= world.limits.budget.in_copies >= 0
 
     def wind_down(self):
         """Once the clients have gone and enough time has passed, all that was held has been given back."""
