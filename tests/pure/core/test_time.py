@@ -4,7 +4,7 @@ import pytest
 
 from bridge.core.delivery.buffer import HOLD_SECONDS
 from bridge.core.delivery.outbox import UNDELIVERED_SECONDS
-from tests.pure.core.world import World, refusal, unreachable
+from tests.pure.core.world import Response, World, refusal, unreachable
 from tests.support.client import reason, request, tool
 
 
@@ -164,6 +164,20 @@ def test_resuming_a_call_that_is_gone_gives_an_error_for_its_id():
         response.last_id.epoch = epoch
         (error,) = client.listen(response.last_id).messages
         assert (error["id"], reason(error)) == ("mine", "result_gone")
+
+
+def test_a_result_outlasts_a_second_cut_before_anything_is_written():
+    world = World()
+    client = world.session()
+    response = client.post(tool("slow", token=1))
+    peer, call = world.next()
+    peer.progress(call)
+    response.lossy = True
+    peer.reply(call, {"text": "x"})
+    resumed = Response(world, ids=True)
+    resumed.stalled = True
+    resumed.read(client.session.listen(response.last_id, resumed)).cut()
+    assert client.listen(response.last_id).last["result"] == {"text": "x"}
 
 
 def test_the_timeout_stands_still_while_a_client_logs_in_again_to_answer():
