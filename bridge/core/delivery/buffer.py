@@ -72,8 +72,6 @@ class Buffer:
 
     def written(self, events: list[Event]) -> None:
         for event in events:
-            while self._budget.awaited and event.holders > 1 and self.replay:  # a copy must not keep a result's room
-                self._forget_oldest()
             self.charge(-event.let_go())
             self._budget.count_as_copy(event.spare)
         events.clear()
@@ -110,8 +108,8 @@ class Buffer:
             recent = self.upstream.clock.now - _RETURN_SECONDS
             while self.replay and self.size > target and self.replay[0].at < recent:
                 self._forget_oldest()
-        elif loss is Loss.COPIES:
-            while self.replay and self.size > target:
+        elif loss in (Loss.NOTIFICATIONS, Loss.COPIES):
+            while loss is Loss.COPIES and self.replay and self.size > target:
                 self._forget_oldest()
             self._drop_notifications(self.size - target, lambda event: event.size)
         elif loss is Loss.RESULTS:

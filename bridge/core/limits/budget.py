@@ -15,7 +15,8 @@ class Loss(Enum):
     """What can be given up to make room, the least harmful first."""
 
     OLD_COPIES = auto()  # messages kept for resumption, for which a client would have come back by now
-    COPIES = auto()  # the rest of those, and notifications that a client has not taken
+    NOTIFICATIONS = auto()  # those that a client has not taken
+    COPIES = auto()  # any of the above, and fresh copies too
     UPLOADS = auto()  # requests that have not come whole, and so have not run
     IDLE = auto()  # idle conversations that remember a large handshake
     RESULTS = auto()  # those that no client is reading
@@ -63,15 +64,13 @@ class Budget:
         self.in_requests += size
 
     def count_as_copy(self, size: int) -> None:
+        """To whatever waits for room, a copy is as good as a release, since it can be given up."""
         self.in_copies += size
+        if size > 0 and self._on_release:
+            self._on_release()
 
     def tell_of_releases(self, listener: Callable[[], None] | None) -> None:
         self._on_release = listener
-
-    @property
-    def awaited(self) -> bool:
-        """Something waits for room."""
-        return self._on_release is not None
 
     def add_holder(self, share: int, holder: Holder) -> None:
         self._holders.setdefault(share, {})[holder] = None
@@ -90,7 +89,7 @@ class Budget:
         if self.used <= ceiling or (loss is Loss.COPIES and self.shed(Loss.OLD_COPIES, ceiling)):
             return True
         # Some more than must go, where that is cheap, so that the next message does not start this over.
-        target = ceiling - (self.reserved if loss in (Loss.OLD_COPIES, Loss.COPIES) else 0)
+        target = ceiling - (self.reserved if loss in (Loss.OLD_COPIES, Loss.NOTIFICATIONS, Loss.COPIES) else 0)
         shares = [share for share in self._holders if self.held.get(share, 0) > holding_over]
         for share in sorted(shares, key=self.held.__getitem__, reverse=True):
             for holder in sorted(self._holders.get(share, ()), key=lambda holder: -holder.size):

@@ -61,9 +61,10 @@ class Downloads:
         budget = self._budget
         self._queue.setdefault(download, 0)
         # Copies may stay in the room that is left for the head, since they can go the moment that it needs it.
-        uncrowded = budget.used - budget.in_copies + self.piece <= self._common_room
-        room = budget.limit - budget.reserved if uncrowded else self._common_room
-        if budget.shed(Loss.COPIES, room - self.piece, holding_over=budget.little):
+        common_room = self._common_room + budget.in_copies
+        uncrowded = budget.shed(Loss.NOTIFICATIONS, common_room - self.piece, holding_over=budget.little)
+        ceiling = budget.limit - budget.reserved - self.piece
+        if uncrowded and budget.shed(Loss.COPIES, ceiling, holding_over=budget.little):
             return Verdict.READ_ON
         if self._head and self._head.stalled:
             self._send_back(lambda each: each.stalled)
@@ -106,7 +107,7 @@ class Downloads:
             self._head.wake()
 
     def _wake(self) -> None:
-        plenty = self._budget.used < self._common_room - self._budget.reserved
+        plenty = self._budget.used - self._budget.in_copies < self._common_room - self._budget.reserved
         for download in islice(self._queue, None if plenty else 1):
             if download.waiting:
                 download.wake()

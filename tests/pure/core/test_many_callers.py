@@ -210,16 +210,29 @@ def test_old_copies_for_resumption_go_before_the_one_that_a_client_may_need():
     assert sum(earlier) < 7 * MIB
 
 
-@pytest.mark.parametrize(("size", "kept"), [(12 * MIB, True), (15 * MIB, False)])
-def test_a_neighbours_download_takes_a_fresh_copy_only_when_room_is_short(size, kept):
+@pytest.mark.parametrize(
+    ("before", "sizes", "kept"),
+    [(False, [12], True), (False, [15], True), (True, [16, 16], True), (False, [29], False)],
+    ids=["little", "more than the common room", "one waits for its turn", "nearly all"],
+)
+def test_neighbours_downloads_take_a_fresh_copy_only_when_they_need_its_room(before, sizes, kept):
     world = World(max_buffered=32 * MIB)
     client = world.session()
     response = client.post(tool("work", token="t"))
     peer, call = world.next()
     peer.progress(call)
     last_id = response.last_id
-    peer.reply(call, {"text": "x" * 2 * MIB})
-    neighbours = Result(world, 12345, size)
-    while not neighbours.read():
-        assert neighbours.ready
+
+    def download():
+        results = [Result(world, share, size * MIB) for share, size in enumerate(sizes, 1)]
+        for result in results:
+            while result.ready and not result.read():
+                pass
+        assert [result.ready for result in results] == [True, False][: len(sizes)]
+
+    def reply():
+        peer.reply(call, {"text": "x" * 2 * MIB})
+
+    for step in (download, reply) if before else (reply, download):
+        step()
     assert ("result" in client.listen(last_id).last) is kept
