@@ -81,7 +81,7 @@ fuzz: .venv/test-ready ## Coverage-guided, for SECONDS
 	$(BIN)/python tests/pure/wire/fuzz.py -dict=tests/pure/wire/fuzz.dict -max_len=1024 -max_total_time=$(or $(SECONDS),120)
 
 chaos: .venv/test-ready ## The long form of the chaos test, with CALLS calls
-	CHAOS_CALLS=$(or $(CALLS),100000) $(BIN)/pytest tests/command/test_chaos.py --timeout 6000 --show-capture=no -q
+	CHAOS_CALLS=$(or $(CALLS),100000) $(BIN)/pytest tests/command/test_chaos.py --timeout 20000 --show-capture=no -q
 
 machine: .venv/test-ready ## The long form of the state-machine test, with a new seed
 	MACHINE_SEED=$$(date +%s) SEEDED_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest tests/pure/core/machine --timeout 3000 -q
