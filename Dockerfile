@@ -12,7 +12,10 @@ RUN python3 -m venv /opt/bridge \
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/bridge /opt/bridge
+# For the file of sessions.
+RUN install -d -o 10001 -g 10001 /home/bridge
 ENV PATH=/opt/bridge/bin:/usr/local/bin:/usr/bin:/bin \
+    HOME=/home/bridge \
     PYTHONUNBUFFERED=1 \
     MCPBRIDGE_HOST=0.0.0.0
 # A number, so that Kubernetes can verify runAsNonRoot.

@@ -15,6 +15,8 @@ services:
     environment:
       MCPBRIDGE_URL: http://server:8000/sse
       MCPBRIDGE_TOKEN: ${BRIDGE_TOKEN:?set BRIDGE_TOKEN to the token that clients must send}
+      # Nothing here is writable. With a volume, set MCPBRIDGE_STATE_DIR instead.
+      MCPBRIDGE_STORE: memory
       # For a server that keeps state for each connection. It shuts out TypeScript clients pinned to 2026-07-28.
       # MCPBRIDGE_SESSIONS: prefer
       # While this is empty, /metrics, /sessions and /tools are closed.

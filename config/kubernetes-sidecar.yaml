@@ -32,6 +32,9 @@ spec:
             - name: MCPBRIDGE_TOKEN
               valueFrom:
                 secretKeyRef: {name: mcp-bridge, key: token}
+            # Nothing here is writable. With a volume, set MCPBRIDGE_STATE_DIR instead.
+            - name: MCPBRIDGE_STORE
+              value: memory
             # For a server that keeps state for each connection. It shuts out TypeScript clients pinned to 2026-07-28.
             # - {name: MCPBRIDGE_SESSIONS, value: prefer}
             - name: MCPBRIDGE_ADMIN_TOKEN # without it, /metrics, /sessions and /tools are closed
