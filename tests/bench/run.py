@@ -37,7 +37,7 @@ async def conformance(lab):
 
 BY_CPU = [small, large, relay, observed, guarded, stored, growth, crowd]
 SHORT = [small, large, relay, idle, start]
-PARTS = [conformance, churn, hops, idle, dormant, soak]  # counts and memory, which other load does not disturb
+PARTS = [conformance, churn, hops, idle, dormant, soak]  # counts and memory; the rest are timed
 PARTS += [migration, growth, crowd, latency, observed, stored, bad_neighbour, guarded]
 PARTS += [outage, page, start, stdio, relay, large, small]
 

@@ -108,10 +108,12 @@ class Buffer:
             recent = self.upstream.clock.now - _RETURN_SECONDS
             while self.replay and self.size > target and self.replay[0].at < recent:
                 self._forget_oldest()
-        elif loss in (Loss.NOTIFICATIONS, Loss.COPIES):
-            while loss is Loss.COPIES and self.replay and self.size > target:
+        elif loss is Loss.NOTIFICATIONS:
+            self._drop_notifications(excess, lambda event: event.size)
+        elif loss is Loss.COPIES:
+            while self.replay and self.size > target:
                 self._forget_oldest()
-            self._drop_notifications(self.size - target, lambda event: event.size)
+            self.shed(Loss.NOTIFICATIONS, self.size - target)
         elif loss is Loss.RESULTS:
             for event in [event for stream in self.streams.values() if not stream.reader for event in stream.queue]:
                 if event.answers and not event.failure and event.holders == 1 and self.size > target:
