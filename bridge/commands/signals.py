@@ -4,10 +4,22 @@ import asyncio
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 # A terminal's SIGHUP comes within this time of its closing. A job that the shell has disowned gets none, and runs on.
 _HANG_UP_SECONDS = 2.0
+
+
+def on_loop(callback: Callable[[], object]) -> Callable[..., None]:
+    """A signal handler that has the running loop make this call."""
+    loop = asyncio.get_running_loop()
+
+    def handle(*_: object) -> None:
+        if not loop.is_closed():  # else the process is about to exit
+            loop.call_soon_threadsafe(callback)
+
+    return handle
 
 
 def catch_signals() -> tuple[asyncio.Queue[None], asyncio.Event]:
@@ -16,13 +28,12 @@ def catch_signals() -> tuple[asyncio.Queue[None], asyncio.Event]:
     stops = asyncio.Queue[None]()
     reloads = asyncio.Event()
     terminals = _terminals()
-
-    def stop(*_: object) -> None:
-        loop.call_soon_threadsafe(stops.put_nowait, None)
+    stop = on_loop(lambda: stops.put_nowait(None))
+    reload = on_loop(reloads.set)
 
     def hang_up(*_: object) -> None:
         if all(map(os.isatty, terminals)):
-            loop.call_soon_threadsafe(reloads.set)
+            reload()
         else:
             terminals.clear()  # the shell may pass on a second, which must not cut the drain short
             stop()

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from bridge import logs
+from bridge.commands.signals import on_loop
 from bridge.core.limits.intake import PIECE
 from bridge.front.stdio import Stdio
 from bridge.runtime.bridge import Bridge
@@ -77,10 +78,9 @@ async def serve(settings: Settings) -> None:
     )
     await bridge.start()
     serving = asyncio.create_task(front.serve())
-    loop = asyncio.get_running_loop()
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: loop.call_soon_threadsafe(serving.cancel))
+            signal.signal(getattr(signal, name), on_loop(serving.cancel))
     try:
         await serving
     except* (asyncio.CancelledError, OSError):

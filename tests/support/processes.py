@@ -1,5 +1,6 @@
 """Real processes for tests: started on loopback, and ended by id."""
 
+import asyncio
 import itertools
 import os
 import shutil
@@ -11,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,6 +26,16 @@ _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 _PORTS = range(20000 + _WORKER % _WORKERS, 32000, _WORKERS)
 _ports = itertools.islice(itertools.cycle(_PORTS), os.getpid() * 97 % len(_PORTS), None)
+
+
+async def terminate_until_gone(pid):
+    """Sends SIGTERM so often that one comes at each step of the exit."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        async with asyncio.timeout(30):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                process.terminate()
+                await asyncio.sleep(0.0001)
 
 
 def free_port():

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from tests.support.client import Client, hello, reason, tool, until
-from tests.support.processes import COMMAND, ROOT, free_port, program
+from tests.support.processes import COMMAND, ROOT, free_port, program, terminate_until_gone
 
 
 def run(*args, env=None):
@@ -124,6 +124,12 @@ async def test_draining_lets_calls_finish_and_fails_the_rest_by_name(old, bridge
     assert "--drain-timeout" in (await (await stuck).next())["error"]["message"]
     assert await listener.next() is None
     assert await asyncio.to_thread(process.popen.wait, 20) == 0
+
+
+async def test_a_signal_during_the_exit_prints_no_error(old, bridge):
+    process = bridge(old.url)
+    await terminate_until_gone(process.popen.pid)
+    assert "Error" not in process.output
 
 
 async def test_the_file_limit_is_raised_and_a_shortfall_is_named(spawn):

@@ -9,7 +9,7 @@ from subprocess import PIPE
 import pytest
 
 from tests.support.client import ASKABLE, META, hello, notification, reason, request, retry, tool, until
-from tests.support.processes import COMMAND
+from tests.support.processes import COMMAND, terminate_until_gone
 
 pytestmark = pytest.mark.command
 
@@ -135,6 +135,15 @@ async def test_however_it_ends_its_session_is_deleted(new, stdio, end):
     else:
         client.process.stdin.close()
     assert (await asyncio.wait_for(client.process.wait(), 30), new.deleted) == (0, ["session-0"])
+
+
+async def test_signals_that_follow_the_first_leave_a_clean_exit(new, stdio):
+    """Claude Code sends SIGINT, and SIGTERM if the command is still there a moment later."""
+    client = await stdio(new.base + "/mcp")
+    await client.ask(hello())
+    client.process.send_signal(signal.SIGINT)
+    await terminate_until_gone(client.process.pid)
+    assert ("Error" in (await client.end())[2], new.deleted) == (False, ["session-0"])
 
 
 async def test_a_name_takes_only_what_concerns_its_upstream_from_the_users_file(old, stdio, tmp_path):

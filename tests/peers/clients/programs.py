@@ -73,7 +73,7 @@ class Program:
     model_class = models.Plain
     speaks_sse = answers_questions = True
     error_line = re.compile(r"(?i)error|warn|fail|exception|traceback")
-    harmless = ()  # Phrases in what a program says at every start, whatever its server does.
+    harmless = ()  # Phrases in what a program says whatever its server does.
 
     def __init__(self, folder, url, timeout=None, answer=None, project=None, times=1, stdio=False):
         self.url, self.timeout, self.answer, self.times = url, timeout, answer, times
@@ -156,12 +156,17 @@ class Program:
         return self.log.read_text(errors="replace")
 
     def errors(self):
-        lines = filter(self.error_line.search, self.output.splitlines())
-        return [line for line in lines if not any(phrase in line for phrase in self.harmless)]
+        return self.trouble_in(self.output.splitlines())
+
+    def trouble_in(self, lines):
+        alarming = filter(self.error_line.search, lines)
+        return [line for line in alarming if not any(phrase in line for phrase in self.harmless)]
 
 
 class ClaudeCode(Program):
     model_class = models.Anthropic
+    # How it ends a command that is still there a moment after the first signal, as any may be on a busy machine.
+    harmless = ("SIGINT failed, sending SIGTERM", "SIGTERM failed, sending SIGKILL")
 
     def prepare(self, model_url):
         self.env |= {
@@ -189,8 +194,8 @@ class ClaudeCode(Program):
         log = self.mcp_log()
         assert log or self.process.returncode is None, "Claude Code keeps its MCP log somewhere else"
         # It logs most of a transport's trouble at the debug level.
-        trouble = [each["debug"] for each in log if self.error_line.search(each.get("debug", ""))]
-        return [*super().errors(), *(each["error"] for each in log if "error" in each), *trouble]
+        debug = [each.get("debug", "") for each in log]
+        return [*super().errors(), *(each["error"] for each in log if "error" in each), *self.trouble_in(debug)]
 
 
 class Codex(Program):
