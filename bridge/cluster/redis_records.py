@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from bridge.cluster.redis_link import Link
-from bridge.core.sessions.record import RECORD_VERSION, Record
+from bridge.core.sessions.record import RECORD_VERSION, Record, lifetime_of
 from bridge.core.sessions.session import Session
 from bridge.errors import Failure
 from bridge.settings import Settings
@@ -59,7 +59,7 @@ class Backlog:
 
 def saving(key: str, record: Record, owner: str, settings: Settings) -> tuple[Any, ...]:
     record = msgspec.structs.replace(record, owner=owner)
-    ttl = settings.session_ttl * 1.5  # the record is renewed in the first half of that surplus
+    ttl = lifetime_of(settings)
     return "save", key, record.epoch, int(ttl * 1000), *chain.from_iterable(msgspec.structs.asdict(record).items())
 
 

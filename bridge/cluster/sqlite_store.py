@@ -16,7 +16,7 @@ import msgspec
 
 from bridge.cluster.sqlite_file import SessionFile, T, code_of
 from bridge.cluster.store import Store
-from bridge.core.sessions.record import RECORD_VERSION, Record
+from bridge.core.sessions.record import RECORD_VERSION, Record, lifetime_of
 from bridge.core.sessions.session import Session, Write
 from bridge.core.status.clients import STREAMABLE
 from bridge.errors import Failure
@@ -181,8 +181,7 @@ def _server(settings: Settings) -> str:
 def _row(session: Session) -> Row:
     record = session.record()
     upstream = session.upstream
-    # The record is renewed in the first half of the surplus.
-    expires = upstream.clock.unix_time(session.last_used) + upstream.settings.session_ttl * 1.5
+    expires = upstream.clock.unix_time(session.last_used) + lifetime_of(upstream.settings)
     return session.key, _server(upstream.settings), record.epoch, expires, msgspec.json.encode(record)
 
 

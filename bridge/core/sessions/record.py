@@ -32,6 +32,11 @@ class Record(msgspec.Struct, kw_only=True):
     subscriptions: bytes  # JSON strings, one to a line
 
 
+def lifetime_of(settings: Settings) -> float:
+    """Seconds for which a store keeps a record. One in use is renewed in the first half of the surplus."""
+    return settings.session_ttl * 1.5
+
+
 def key_of(session_id: str) -> str:
     """Stands for a session wherever the id itself, which is a secret, must not."""
     return hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:40]
