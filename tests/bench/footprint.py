@@ -119,8 +119,8 @@ async def soak(lab):
     return {"MB after each 100,000 calls": megabytes}
 
 
-async def churn(lab):
-    """Ten minutes in which clients of every kind come, make a few calls, and leave, with and without a word."""
+async def churn(lab, minutes=10):
+    """Clients of every kind come, make a few calls, and leave, with and without a word."""
     subject = lab.bridge("ours", lab.server().url, "--idle-timeout", 5, "--session-ttl", 10, "--log-level", "error")
     megabytes, lives = [], Counter()
 
@@ -138,16 +138,15 @@ async def churn(lab):
         client.stream.transport.close()
 
     async def repeat(name, life):
-        while True:
+        while len(megabytes) < minutes:
             await asyncio.gather(life(), asyncio.sleep(0.05))
             lives[name] += 1
 
     kinds = {kind: partial(live, kind) for kind in ("session", "streamed", "cookie", "process", "pool")}
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(repeat(*each)) for each in {**kinds, "sse": live_on_sse}.items()]
-        for _ in range(10):
+        for name, life in {**kinds, "sse": live_on_sse}.items():
+            group.create_task(repeat(name, life))
+        for _ in range(minutes):
             await asyncio.sleep(60)
             megabytes.append(subject.memory() / MB)
-        for task in tasks:
-            task.cancel()
     return {"MB after each minute": megabytes, "clients": lives}
