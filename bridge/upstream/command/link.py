@@ -14,10 +14,9 @@ from bridge.driver import Driver
 from bridge.errors import Failure, Kind
 from bridge.logs import payloads
 from bridge.upstream.command import child
-from bridge.upstream.command.output import ErrorLog, LineReader
+from bridge.upstream.command.output import ErrorLog, LineReader, WholeLines
 from bridge.upstream.inbox import Inbox
 from bridge.wire import scrub, sse
-from bridge.wire.framing import Lines
 
 # A process's end and the end of its output come this far apart, unless a child of its own has kept that open.
 _EXIT_SECONDS = 0.5
@@ -132,7 +131,7 @@ class CommandLink:
         with self._driver:
             self._connection.opened(partial(scrub.excerpt, secrets=secrets))
         reading = asyncio.create_task(
-            LineReader(self._driver, self._dialer, self._inbox).read(process.stdout, Lines(0))
+            LineReader(self._driver, self._dialer, self._inbox).read(process.stdout, WholeLines(0))
         )
         try:
             while process.returncode is None and not reading.done():

@@ -9,7 +9,7 @@ from bridge.core.limits.intake import PIECE
 from bridge.logs import log
 from bridge.upstream.reader import Reader
 from bridge.wire import scrub
-from bridge.wire.framing import Event
+from bridge.wire.framing import Event, Found, Lines
 
 _MESSAGE = re.compile(rb"\s*(?:\xef\xbb\xbf)?(?:\[\s*)?\{")
 # So many lines of one process reach the log in so many seconds, each with so many bytes.
@@ -17,6 +17,12 @@ _LOG_LINES = 200
 _LOG_SECONDS = 10.0
 _LINE_BYTES = 2000
 _LAST_LINES = 4
+
+
+class WholeLines(Lines):
+    def finish(self) -> Found:
+        """A line that has not ended is left out: the process died while it wrote, and that is the fault to report."""
+        return []
 
 
 class LineReader(Reader):

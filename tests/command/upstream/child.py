@@ -35,6 +35,9 @@ for line in sys.stdin:
         result = {"text": "x" * 3_000_000}
     elif name == "exit":
         os._exit(3)
+    elif name == "exit in a reply":
+        print(f'{{"jsonrpc":"2.0","id":{message["id"]},"result":{{"text":"xx', end="", flush=True)
+        os._exit(3)
     elif name == "talk":
         print(f"the key is {os.environ['KEY']}\n" + "more\n" * 100_000, file=sys.stderr, flush=True)
     while name == "flood":

@@ -133,6 +133,7 @@ async def test_one_that_cannot_start_says_why(embed, settings, words):
     ("name", "expected", "words"),
     [
         ("exit", "upstream_lost", "exited with status 3"),
+        ("exit in a reply", "upstream_lost", "exited with status 3"),
         ("flood", "reply_malformed", "noise noise"),
         ("large", "reply_too_large", "--max-message"),
     ],
@@ -142,7 +143,7 @@ async def test_a_fault_fails_its_call_and_the_session_goes_on(serve, name, expec
     client = await (await serve(habit, max_message=1_000_000)).session()
     *_, detached = (await client.result("any"))["pids"]
     error = await client.ask(tool(name))
-    if (name, habit) == ("exit", "parent"):  # nothing ties it to a parent that has died by itself
+    if name.startswith("exit") and habit == "parent":  # nothing ties it to a parent that has died by itself
         psutil.Process(detached).kill()
     assert (reason(error), words in error["error"]["message"]) == (expected, True)
     assert (await client.result("count"))["count"] == 1
