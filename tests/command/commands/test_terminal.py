@@ -16,7 +16,11 @@ from tests.support.processes import COMMAND, free_port
 
 pytestmark = pytest.mark.command
 # Makes the terminal on standard input the controlling one, as a shell does, and then runs its arguments.
-LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+LOGIN = """import os, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+os.login_tty(0)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 @pytest.fixture
