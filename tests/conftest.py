@@ -1,3 +1,4 @@
+import gc
 import os
 
 import aiohttp
@@ -22,6 +23,11 @@ pytest.register_assert_rewrite(
     "tests.pure.core.machine",
     "tests.pure.core.world",
 )
+
+
+def pytest_collection_finish():
+    """The modules and the collected tests live for the whole run, so the garbage collector need not walk them."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
