@@ -36,8 +36,9 @@ test: ## Every test that needs no Node and is no load test
 	@$(MAKE) --no-print-directory --jobs 3 .venv/test-ready $(PEERS) $(RELEASES)
 	$(BIN)/pytest $(PARALLEL) -m "not (node or clients or servers or systemd or load)" $(ARGS)
 
+# One at a time: each fills a small machine, and a call that is starved by another test would count as hung.
 test-load: .venv/test-ready $(PEERS) ## Chaos, rolling restarts, and thousands of sockets or processes; needs redis-server and nginx
-	$(BIN)/pytest $(PARALLEL) -m load $(ARGS)
+	$(BIN)/pytest -m load $(ARGS)
 
 test-node: .venv/test-ready $(PEERS) .peers/envoy/ready tests/peers/node/node_modules ## Conformance, TypeScript peers and balancers; needs Node 22, and what .ci/run installs
 	$(BIN)/pytest $(PARALLEL) -m node $(ARGS)
