@@ -28,12 +28,19 @@ _PORTS = range(20000 + _WORKER % _WORKERS, 32000, _WORKERS)
 _ports = itertools.islice(itertools.cycle(_PORTS), os.getpid() * 97 % len(_PORTS), None)
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 async def terminate_until_gone(pid):
     """Sends SIGTERM so often that one comes at each step of the exit."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         async with asyncio.timeout(30):
-            while process.status() != psutil.STATUS_ZOMBIE:
+            while not has_ended(process):
                 process.terminate()
                 await asyncio.sleep(0.0001)
 

@@ -29,7 +29,7 @@ from tests.peers.clients.programs import (
     Vercel,
 )
 from tests.support.client import until
-from tests.support.processes import free_port, peer_python
+from tests.support.processes import free_port, has_ended, peer_python
 
 pytestmark = pytest.mark.clients
 
@@ -83,13 +83,6 @@ def value(result):
     """The server's answer, without what a program puts around it for its model. An error is returned whole."""
     found = re.search(r"<([A-Za-z0-9]+)>", result)
     return found[1] if found else result
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @every_route
