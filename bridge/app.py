@@ -73,17 +73,23 @@ def _add_mount(router: web.UrlDispatcher, bridge: Bridge, mount: Mount) -> None:
         for path in (prefix + "/mcp", prefix + "/sse")
     )
     fronts: tuple[tuple[str, Front, oauth.Resource], ...] = (
-        ("/mcp", partial(mcp.claim, bridge.processes), streamable),
+        ("/mcp", mcp.claim, streamable),
         ("/sse", old_clients.claim_stream, sse),
         ("/messages", partial(old_clients.claim_message, client), sse),
     )
     for path, front, resource in fronts:
         for slash in ("", "/"):
             router.add_route("*", prefix + path + slash, handler(bridge, mount, guard, front, resource))
+    router.add_route(
+        "*", prefix + "/mcp" + mcp.CLIENT_PATH, handler(bridge, mount, guard, mcp.claim_with_id, streamable)
+    )
     router.add_get(prefix + "/tools", plain_handler(guard, partial(tools.tools, bridge, mount), admin=True))
 
     documents: dict[str, PlainServe] = {
-        path: resource.metadata for resource in (streamable, sse) for path in resource.metadata_paths
+        path + end: resource.metadata
+        for resource, ends in ((streamable, ("", "/", mcp.CLIENT_PATH)), (sse, ("", "/")))
+        for path in resource.metadata_paths
+        for end in ends
     }
     if (client or streamable.verifier) and not mount.retired and (not prefix or len(bridge.mounts) == 1):
         documents[oauth.RESOURCE_METADATA] = streamable.metadata

@@ -6,6 +6,9 @@ from enum import Flag, auto
 from typing import Any
 
 _FIRST_WINSOCK_ERROR = 10000
+# For a request whose outcome is unknown. Neither may invite a second run.
+MAY_HAVE_RUN = "The request may or may not have run."
+STATE_GONE = "The request may or may not have run, and what earlier calls set up at the server is gone."
 # A reason is public: it is the error's `data.reason`. The bridge's own codes lie outside -32768..-32000.
 REASONS: dict[str, tuple[int, int]] = {
     # The client's fault.
@@ -30,6 +33,7 @@ REASONS: dict[str, tuple[int, int]] = {
     "url_elicitation_required": (200, -31011),
     "no_metadata": (404, -31012),
     "upload_stalled": (408, -31013),
+    "state_lost": (200, -31014),
     # The upstream's fault.
     "upstream_unreachable": (502, -31020),
     "upstream_untrusted": (502, -31021),
@@ -71,7 +75,8 @@ class Kind(Flag):
     PERSONAL = auto()  # some servers refuse a caller's key in this way
     MISPLACED = auto()  # messages seem to be going to the wrong address
     GONE = auto()  # the server may have forgotten the connection
-    UNSENT = auto()  # it provably did not accept the message
+    DISOWNED = auto()  # it answers like this for a connection that it does not know, but so may a tool
+    UNSENT = auto()  # none of the message has reached it
     UNCONFIRMED = auto()  # it may have the message all the same
     FINAL = auto()  # its reply could only have come by the way that has failed
 
@@ -121,8 +126,12 @@ class Failure(Exception):
         """The server has turned down this very message, and would do so again."""
         return self.reason == "upstream_refused" and Kind.PASSING not in self.kind
 
-    def with_kind(self, added: Kind = Kind.NONE, *, without: Kind = Kind.NONE) -> "Failure":
-        self.kind = (self.kind | added) & ~without
+    def disowns_like(self, other: "Failure | None") -> bool:
+        """Two messages got the same answer, which is one that servers give for a connection that they do not know."""
+        return other is not None and Kind.DISOWNED in self.kind and self.data.get("status") == other.data.get("status")
+
+    def with_kind(self, added: Kind) -> "Failure":
+        self.kind |= added
         return self
 
     def bare(self) -> "Failure":
@@ -153,5 +162,11 @@ def shutting_down(what: str = "the bridge is shutting down") -> Failure:
 
 
 def cut_short(what: str) -> Failure:
-    text = f"{what} before the call ended (--drain-timeout). The request may or may not have run."
+    text = f"{what} before the call ended (--drain-timeout). {STATE_GONE}"
     return Failure("shutting_down", text, http_status=502)  # a 503 would invite a second run
+
+
+def state_lost() -> Failure:
+    """Mastra reconnects at the words "connection closed", so they must not be in it."""
+    text = "Not run: the connection to the server was replaced, and what earlier calls set up there is gone."
+    return Failure("state_lost", f"{text} Set that up again, then repeat the call.")

@@ -1,13 +1,14 @@
 """What a client has sent at one time, whatever carried it."""
 
 import asyncio
+from typing import Any
 
 import msgspec
 
 from bridge.core.base.caller import Caller
 from bridge.core.base.plain import Plain
+from bridge.core.clients.client import Client
 from bridge.core.mount import Mount
-from bridge.core.sessions.session import Session
 from bridge.driver import Driver
 from bridge.wire import message as jsonrpc
 from bridge.wire import tool_filter
@@ -24,7 +25,7 @@ class Exchange(Plain):
     batch: bool = False
     messages: list[Message] = msgspec.field(default_factory=list)
     requests: list[Message] = msgspec.field(default_factory=list)  # those of the messages that need a response
-    session: Session | None = None
+    client: Client[Any] | None = None  # the one that it names
     _woken: asyncio.Future[None] | None = None
 
     def received(self, body: bytes | bytearray) -> None:
@@ -44,9 +45,9 @@ class Exchange(Plain):
     def identify(self, caller: Caller) -> None:
         self.caller = caller
 
-    def join(self, session: Session) -> None:
-        self.session = session
-        session.shown_by(self.caller)
+    def join(self, client: Client[Any]) -> None:
+        self.client = client
+        client.access.shown_by(self.caller)
 
     def wake(self) -> None:
         if self._woken and not self._woken.done():

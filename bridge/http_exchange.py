@@ -15,8 +15,6 @@ from bridge.wire.large import SLICE
 
 # For a client that takes no bytes at all.
 WRITE_TIMEOUT = 60.0
-# Node closes a socket after 4 s without this, and the process behind each new one must be looked up.
-KEEP_SOCKET = {"Keep-Alive": "timeout=600"}
 _ENVOYS_LIMIT = istr("X-Envoy-Expected-Rq-Timeout-Ms")
 # Of Envoy's default 15 s, this leaves more than another replica may have waited for a dead one's lease.
 _SHARE_OF_LIMIT = 2 / 3
@@ -27,7 +25,6 @@ class HttpExchange(Exchange, kw_only=True):
 
     request: web.Request
     came: float  # on the core's clock
-    reuses_socket: bool = False  # as far as is known
     _upload: Upload | None = None
 
     @property
@@ -38,9 +35,6 @@ class HttpExchange(Exchange, kw_only=True):
         if named and re.fullmatch(r"[1-9][0-9]{0,9}", named):
             seconds = min(seconds or math.inf, int(named) / 1000 * _SHARE_OF_LIMIT)
         return seconds and self.came + seconds
-
-    def came_on_known_socket(self) -> None:
-        self.reuses_socket = True
 
     def begin_upload(self, stop: Callable[[Failure], None]) -> Upload:
         """Counts its body against --max-buffered."""
@@ -60,8 +54,6 @@ class HttpExchange(Exchange, kw_only=True):
         if self.driver.process.draining or not request.keep_alive or request.version < HttpVersion11:
             response.force_close()
             response.headers["Connection"] = "close"  # aiohttp-sse says keep-alive by itself
-        elif self.caller.process:
-            response.headers.update(KEEP_SOCKET)
         return response.prepare(request)
 
     async def write(self, response: web.StreamResponse, data: bytes | memoryview) -> None:

@@ -104,9 +104,10 @@ class Settings:
     sessions: Literal["auto", "prefer", "never"] = _setting(
         "auto", "Modes", "Whether clients that can take a session get one.", own=True
     )
-    sharing: Literal["caller", "none", "all", "single"] = _setting(
-        "caller", "Modes", "Who reuses a connection when there is no session.", own=True
+    sharing: Literal["client", "caller", "none", "all", "single"] = _setting(
+        "client", "Modes", "Who may share a connection, and so the server's state.", own=True
     )
+    stateless_upstream: bool = _setting(False, "Modes", "The server keeps nothing in a connection.", own=True)
     caller_header: tuple[str, ...] = _setting(_NONE, "Modes", "A header that tells callers apart.", own=True)
 
     max_message: int = _setting(64 << 20, "Limits", "Largest message, either way.", size=True)
@@ -119,9 +120,8 @@ class Settings:
     max_parallel: int = _setting(0, "Limits", "Calls at one time on a connection; 0 is any number.", own=True)
 
     connect_timeout: float = _setting(10, "Time", "Wait for a stream, and for a restarting server.", own=True)
-    handshake_timeout: float | None = _setting(
-        None, "Time", "Wait for the answer to `initialize`. Default: 60, or --connect-timeout if that is set.", own=True
-    )
+    # As long as clients wait. Some servers start a process for each connection.
+    handshake_timeout: float = _setting(60, "Time", "Wait for the answer to `initialize`.", own=True)
     request_timeout: float = _setting(600, "Time", "Wait for a result; progress restarts it.", own=True)
     input_timeout: float = _setting(600, "Time", "Wait for a client's answer to a server's request.", own=True)
     idle_timeout: float = _setting(1800, "Time", "An unused connection closes; its session stays.", own=True)
@@ -176,9 +176,14 @@ class Settings:
         return min(_REPLICAS_DELAY, self.drain_timeout) if self.replicated else 0
 
     @property
-    def knows_clients(self) -> bool:
-        """Each client of 2026-07-28 that can be told from the others gets a conversation of its own."""
-        return self.sharing == "caller" and self.sessions != "never"
+    def shares_state(self) -> bool:
+        """The operator lets requests that name no client use a connection in which the server may keep state."""
+        return self.sharing != "client" or self.sessions == "never"
+
+    @property
+    def keeps_no_state(self) -> bool:
+        """The operator says that the server keeps nothing in a connection."""
+        return self.stateless_upstream or self.sharing == "all"
 
     @property
     def guarded(self) -> bool:
@@ -202,6 +207,8 @@ class Settings:
         """The settings in force for each upstream. The one at the top level has the name ""."""
         found = {"": self} if self.url or self.command else {}
         its_own: dict[str, Any] = {"env": (), "cwd": None} if self.command else {}  # that command's keys are no other's
+        if self.url or self.command:  # what is said of that server says nothing of another
+            its_own["stateless_upstream"] = False
         its_own.update({name: getattr(Settings, name) for name in LOGIN_SETTINGS})
         for name, own in self.upstreams.items():
             if not re.fullmatch(NAME, name) or name in ROUTES:

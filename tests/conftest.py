@@ -129,7 +129,9 @@ class Embedded:
         return Client(self.http, self.url + query, headers)
 
     def modern(self, headers=None, query="", **options):
-        return Modern(self.http, self.url + query, headers, **options)
+        """It uses the pool if the settings allow that, and else a URL of its own."""
+        nameless = options.setdefault("nameless", self.settings.shares_state or self.settings.keeps_no_state)
+        return Modern(self.http, self.url + query, headers, **{"discovers": not nameless, **options})
 
     async def session(self, headers=None, **options):
         return await self.client(headers).initialize(**options)

@@ -29,7 +29,7 @@ LAYERS = [
     ["__main__"],
 ]
 # The same inside `core/`, whose folders each may use only those before it.
-ROOMS = ["base", "limits", "status", "link", "calls", "delivery", "pool", "sessions", "mount"]
+ROOMS = ["base", "limits", "status", "link", "calls", "delivery", "translation", "clients", "mount"]
 # All that `core/` and `wire/` may import from outside themselves. Nothing here waits, or knows the time.
 PURE = {
     *("abc", "ast", "base64", "binascii", "bisect", "codecs", "collections", "dataclasses", "enum", "fnmatch"),

@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from bridge.cluster.store import Peer, Store, unavailable
+from bridge.cluster.store import Owned, Peer, Store, unavailable
 from bridge.core.base.caller import Caller
-from bridge.core.sessions.lane_session import first_record
-from bridge.core.sessions.record import binding_of, key_of
-from bridge.core.sessions.session import Session
-from bridge.core.status.clients import OLD_TRANSPORT
+from bridge.core.clients.record import binding_of, first_record, key_of
+from bridge.core.status.clients import CLIENT_ID, STORED
 from bridge.errors import Failure, shutting_down
 from bridge.exchange import Exchange
+from bridge.wire.stateless import Profile
 
 T = TypeVar("T")
 Response = TypeVar("Response")
@@ -26,9 +25,9 @@ _LONGEST_ATTEMPT = 1.0
 _PAUSE = 0.1
 
 
-def check_owner(caller: Caller, session_id: str, binding: str, fits: bool) -> None:
+def check_owner(caller: Caller, client_id: str, binding: str, fits: bool) -> None:
     """Another caller's session is as unknown as one that does not exist."""
-    if not fits or binding != binding_of(session_id, caller):
+    if not fits or binding != binding_of(client_id, caller):
         raise unknown_session()
 
 
@@ -57,27 +56,27 @@ class Search(Generic[Response]):
         self._driver = exchange.driver
         self._process = exchange.driver.process
         self._upstream = exchange.mount.upstream
-        self._registry = exchange.mount.registry
+        self._clients = exchange.mount.clients
         self._settling = False  # the last attempt had to wait for the store
 
-    async def find(self, session_id: str, opens: bytes) -> Session | Response:
-        """With `opens`, the params of `initialize`, a session that nobody has is opened."""
+    async def find(self, client_id: str, use_key: str, opens: Profile | None) -> Owned | Response:
+        """With `opens`, a client that nobody has is opened."""
         store = self._store
-        sessions = self._registry.sessions
+        clients = self._clients.by_id
         if not store.holds_lease:
             await store.renew_lease()
-        session = sessions.get(session_id)
-        if session and not (self._process.draining and store.shared and self._exchange.requests):
-            return session
-        # New work at a draining owner waits for the session's calls to end, then follows it to the next.
+        client = clients.get(client_id)
+        if client and not (self._process.draining and store.shared and self._exchange.requests):
+            return client
+        # New work at a draining owner waits for the client's calls to end, then follows it to the next.
         # Not while the client owes an answer, though, which it may need this request for.
-        # The wait ends by --drain-timeout, when the drain lets go of every session.
-        while (session := sessions.get(session_id)) and session.movable and not session.conversation.owes_answer:
+        # The wait ends by --drain-timeout, when the drain lets go of every client.
+        while (client := clients.get(client_id)) and client.movable and not client.conversation.owes_answer:
             await self._driver.sleep(_PAUSE / 2)
-        owner = store.known_owner(key_of(session_id)) if self._relay and not session else None
+        owner = store.known_owner(key_of(client_id)) if self._relay and not client else None
         if owner and (response := await self._forward(owner)) is not None:
             return response
-        return await self._persist(partial(self._look, session_id, opens))
+        return await self._persist(partial(self._look, client_id, use_key, opens))
 
     async def at_maker(self, handle: str) -> Response | None:
         """Try the replica that made a session id or a `requestState`. None if that is this one, or gone."""
@@ -88,71 +87,55 @@ class Search(Generic[Response]):
         """New work for a replica that is draining: a balancer may not know that yet."""
         return await self._persist(self._forward_to_substitute)
 
-    async def _look(self, session_id: str, opens: bytes) -> Session | Response | None:
+    async def _look(self, client_id: str, use_key: str, opens: Profile | None) -> Owned | Response | None:
         """None if it is worth looking again."""
         self._settling = False
-        store = self._store
-        caller = self._exchange.caller
-        if session := self._registry.sessions.get(session_id):
-            return session
-        first_choice = opens and store.made(session_id) and not self._process.draining
-        if first_choice and (session := await self._open(session_id, opens)):
-            return session
         try:
-            record = await store.look_up(key_of(session_id), self._upstream.settings)
-        except Failure as failure:
-            if failure.reason == "store_settling":
-                self._settling = True
-                return await self.at_maker(session_id) if opens else None
-            if failure.reason != "store_unavailable":
-                raise
-            return await self._without_record(session_id, opens, failure)
-        if record is None:
-            return await self._without_record(session_id, opens, unknown_session())
-        check_owner(caller, session_id, record.binding, record.upstream == self._upstream.name)
-        if record.owner not in ("", store.id) and (owner := await store.peer(record.owner)):
-            return await self._forward(owner)
-        if record.transport == OLD_TRANSPORT:  # it has ended with its owner's stream
-            raise unknown_session()
-        if self._process.draining:
-            return await self._forward_to_substitute()
-        try:
-            adopted = await store.adopt(key_of(session_id), record)
+            return self._clients.by_id.get(client_id) or await self._follow_record(client_id, use_key, opens)
         except Failure as failure:
             if failure.reason != "store_settling":
                 raise
             self._settling = True
             return None
-        if adopted:
-            with self._driver:
-                return self._registry.restore(session_id, caller, adopted)
-        return None
 
-    async def _without_record(self, session_id: str, opens: bytes, failure: Failure) -> Session | Response | None:
-        """The replica that made the id may have the session all the same, and is the first choice to open it."""
+    async def _follow_record(self, client_id: str, use_key: str, opens: Profile | None) -> Owned | Response | None:
+        store = self._store
+        caller = self._exchange.caller
         try:
-            response = await self.at_maker(session_id)
-        except Failure as unanswered:
-            if not opens or unanswered.reason != "store_unavailable":
-                raise
-            response = None
-        if response is not None:
-            return response
-        if not opens:
-            raise failure
+            record = await store.look_up(key_of(client_id), self._upstream.settings)
+        except Failure as failure:
+            if failure.reason == "store_unavailable" and (response := await self.at_maker(client_id)) is not None:
+                return response
+            raise
+        if record is None:
+            if opens:
+                return await self._open(client_id, use_key, opens)
+            if (response := await self.at_maker(client_id)) is not None:  # which may have it all the same
+                return response
+            raise unknown_session()
+        check_owner(caller, client_id, record.binding, record.upstream == self._upstream.name)
+        if record.owner not in ("", store.id) and (owner := await store.peer(record.owner)):
+            return await self._forward(owner)
+        if record.transport not in STORED:  # it has ended with its owner's stream
+            raise unknown_session()
         if self._process.draining:
             return await self._forward_to_substitute()
-        return await self._open(session_id, opens)
+        if adopted := await store.adopt(key_of(client_id), record):
+            with self._driver:
+                return self._clients.restore(client_id, caller, adopted, use_key)
+        return None
 
-    async def _open(self, session_id: str, initialize_params: bytes) -> Session | None:
+    async def _open(self, client_id: str, use_key: str, profile: Profile) -> Owned | Response | None:
         """None if another replica was first."""
+        if self._process.draining:
+            return await self._forward_to_substitute()
         caller = self._exchange.caller
-        with self._driver:
-            record = first_record(self._upstream, session_id, caller, initialize_params)
-        if not await self._store.claim(key_of(session_id), record, self._upstream.settings):
+        record = first_record(self._upstream, client_id, caller, CLIENT_ID, profile)
+        record.called = int(await self._store.may_have_called(use_key))
+        if not await self._store.claim(key_of(client_id), record, self._upstream.settings):
             return None
         with self._driver:
-            return self._registry.restore(session_id, caller, record, new=True)
+            return self._clients.restore(client_id, caller, record, use_key, new=True)
 
     async def _forward_to_substitute(self) -> Response | None:
         if self._relay is None:

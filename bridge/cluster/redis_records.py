@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 
 from bridge.cluster.redis_link import Link
-from bridge.core.sessions.record import RECORD_VERSION, Record, lifetime_of
-from bridge.core.sessions.session import Session
+from bridge.cluster.store import Owned
+from bridge.core.clients.record import RECORD_VERSION, Record, lifetime_of, use_lifetime_of
 from bridge.errors import Failure
 from bridge.settings import Settings
 
 _BATCH = 200
+_ENDS = ("forget", "delete")
 _MAX_FORGOTTEN = 10_000  # the latest ends of sessions, which a new primary may not have heard of
 
 
@@ -21,16 +22,16 @@ class Backlog:
     """The changes that one replica has yet to write. Only the latest of each session counts."""
 
     def __init__(self, replica_id: str) -> None:
-        self.unwritten: dict[str, tuple[Session | None, str]] = {}  # by session key, each with its action
+        self.unwritten: dict[str, tuple[Owned | None, str]] = {}  # by session key, each with its action
         self._replica_id = replica_id
         self._forgotten = deque[str](maxlen=_MAX_FORGOTTEN)
 
-    def add(self, session: Session, action: str) -> None:
+    def add(self, session: Owned, action: str) -> None:
         self.unwritten[session.key] = session, action
-        if action == "forget":
+        if action in _ENDS:
             self._forgotten.append(session.key)
 
-    def add_all(self, owned: Iterable[Session]) -> None:
+    def add_all(self, owned: Iterable[Owned]) -> None:
         """A store that was away may be back empty, from an old snapshot, or as a replica that lagged."""
         for session in owned:
             self.unwritten.setdefault(session.key, (session, "save"))
@@ -38,9 +39,9 @@ class Backlog:
             self.unwritten.setdefault(key, (None, "forget"))
 
     def forgets(self, key: str) -> bool:
-        return key in self.unwritten and self.unwritten[key][1] == "forget"
+        return key in self.unwritten and self.unwritten[key][1] in _ENDS
 
-    async def write_some(self, link: Link, let_go: Callable[[Session], None]) -> None:
+    async def write_some(self, link: Link, let_go: Callable[[Owned], None]) -> None:
         """What fails stays. `let_go` hears of each session that another replica has adopted."""
         batch = list(islice(self.unwritten.items(), _BATCH))
         commands = [self._command(key, *entry) for key, entry in batch]
@@ -51,16 +52,17 @@ class Backlog:
             if entry[0] and not written:
                 let_go(entry[0])
 
-    def _command(self, key: str, session: Session | None, action: str) -> tuple[Any, ...]:
-        if session is None or action == "forget":
-            return "forget", key
-        return saving(key, session.record(), self._replica_id if action == "save" else "", session.upstream.settings)
+    def _command(self, key: str, session: Owned | None, action: str) -> tuple[Any, ...]:
+        if session is None or action in _ENDS:
+            return "forget", key, session.use_key if session and action == "delete" else ""
+        owner = self._replica_id if action == "save" else ""
+        return saving(key, session.record(), owner, session.upstream.settings, session.use_key)
 
 
-def saving(key: str, record: Record, owner: str, settings: Settings) -> tuple[Any, ...]:
-    record = msgspec.structs.replace(record, owner=owner)
-    ttl = lifetime_of(settings)
-    return "save", key, record.epoch, int(ttl * 1000), *chain.from_iterable(msgspec.structs.asdict(record).items())
+def saving(key: str, record: Record, owner: str, settings: Settings, use_key: str = "") -> tuple[Any, ...]:
+    fields = chain.from_iterable(msgspec.structs.asdict(msgspec.structs.replace(record, owner=owner)).items())
+    use = use_key if record.called else "", int(use_lifetime_of(settings) * 1000)
+    return "save", key, record.epoch, int(lifetime_of(settings) * 1000), *use, *fields
 
 
 def decode(flat: list[bytes]) -> Record:

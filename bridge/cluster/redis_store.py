@@ -15,9 +15,9 @@ from bridge.cluster.redis_client import finder_for
 from bridge.cluster.redis_link import Link, Unusable
 from bridge.cluster.redis_problems import REFUSED, REFUSED_BY_SENTINELS
 from bridge.cluster.redis_records import Backlog, decode, saving
-from bridge.cluster.store import Peer, Store, unavailable
-from bridge.core.sessions.record import Record
-from bridge.core.sessions.session import Session, Write
+from bridge.cluster.store import Done, Owned, Peer, Store, unavailable
+from bridge.core.clients.client import Action
+from bridge.core.clients.record import Record
 from bridge.errors import Failure, UsageError
 from bridge.logs import log
 from bridge.settings import Settings
@@ -34,7 +34,7 @@ _REFUSALS = (REFUSED, REFUSED_BY_SENTINELS)
 class RedisStore(Store):
     """One replica's view of the others. While Redis is away it keeps the last one, and its writes wait."""
 
-    shared = True
+    shared = keeps_records = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class RedisStore(Store):
     def holds_lease(self) -> bool:
         return time.monotonic() < self._leased_until
 
-    async def start(self, owned: Callable[[], Iterable[Session]], let_go: Callable[[Session], None]) -> None:
+    async def start(self, owned: Callable[[], Iterable[Owned]], let_go: Callable[[Owned], None]) -> None:
         self._owned = owned
         self._let_go = let_go
         self.http = network.http_client(self._trust, None)
@@ -182,24 +182,22 @@ class RedisStore(Store):
 
     # Records.
 
-    def write(self, order: Write) -> None:
-        session = order.session
-        done = order.done
+    def write(self, client: Owned, action: Action, done: Done, *, durable: bool) -> None:
         if done:
-            self._tasks.spawn(self._save_now(session)).add_done_callback(lambda _: done(None))
+            self._tasks.spawn(self._save_now(client)).add_done_callback(lambda _: done())
         else:
-            self._backlog.add(session, order.action)
+            self._backlog.add(client, action)
             self._write_later()
 
-    async def _save_now(self, session: Session) -> None:
+    async def _save_now(self, client: Owned) -> None:
         with suppress(Failure):
-            settings = session.upstream.settings
-            saved = not self.problem and await self._run(*saving(session.key, session.record(), self.id, settings))
-            if saved and session.key not in self._backlog.unwritten and not session.closed:
+            command = saving(client.key, client.record(), self.id, client.upstream.settings, client.use_key)
+            saved = not self.problem and await self._run(*command)
+            if saved and client.key not in self._backlog.unwritten and not client.closed:
                 return
-        # The store is away, or the writer has another state of the session and may have stored that first.
+        # The store is away, or the writer has another state of the client and may have stored that first.
         self._behind = True
-        self._backlog.add(session, "forget" if session.closed else "save")
+        self._backlog.add(client, "forget" if client.closed else "save")
         self._write_later()
 
     def known_owner(self, key: str) -> Peer | None:
@@ -224,7 +222,10 @@ class RedisStore(Store):
         self._check_settled()  # the record may be older than an adoption that the store has lost
         fields, settled = await self._run("adopt", key, record.owner, record.epoch)
         self._check_settled(settled)
-        return decode(fields) if fields else None
+        adopted = decode(fields) if fields else None
+        if adopted and record.owner in self._live_before:  # the store may have missed the last write of a dead owner
+            adopted.called = 1
+        return adopted
 
     def _check_settled(self, says_the_store: bool = True) -> None:
         if self.problem:
@@ -232,10 +233,11 @@ class RedisStore(Store):
         if not says_the_store or time.monotonic() < self._settled_at:
             raise Failure("store_settling", "the store is being filled again. Try again shortly.")
 
+    async def may_have_called(self, use_key: str) -> bool:
+        return bool(await self._run("used", use_key))
+
     async def claim(self, key: str, record: Record, settings: Settings) -> bool:
-        with suppress(Failure):  # while the store is away, new sessions open all the same
-            return bool(self.problem or await self._run(*saving(key, record, self.id, settings)))
-        return True
+        return bool(await self._run(*saving(key, record, self.id, settings)))
 
     def _write_later(self) -> None:
         if self._writer is None:

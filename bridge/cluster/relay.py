@@ -14,7 +14,7 @@ from yarl import URL
 from bridge.cluster.owners import not_here
 from bridge.cluster.store import Peer, Store
 from bridge.core.base.caller import Caller
-from bridge.errors import Failure
+from bridge.errors import STATE_GONE, Failure
 from bridge.http_exchange import HttpExchange
 from bridge.upstream import network
 from bridge.upstream.responses import TRANSPORT_ERRORS
@@ -32,7 +32,7 @@ _OF_ONE_HOP = [
 _MAX_ADDRESS = 100
 _PASSED_BACK = {
     *("content-type", "cache-control", "x-accel-buffering", "mcp-session-id"),
-    *("www-authenticate", "retry-after", "allow", "set-cookie"),
+    *("www-authenticate", "retry-after", "allow"),
 }
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=1)
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -112,7 +112,7 @@ async def forward(store: Store, exchange: HttpExchange, peer: Peer) -> web.Strea
     except TRANSPORT_ERRORS as error:
         if response is None and (isinstance(error, _UNSENT) or request.method == "GET"):
             return None
-    failure = Failure("owner_lost", "the replica that served the request is gone. It may or may not have run.")
+    failure = Failure("owner_lost", "the replica that served the request is gone. " + STATE_GONE)
     if response is None or not response.prepared:
         raise failure
     if response.content_type == "text/event-stream":

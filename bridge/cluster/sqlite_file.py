@@ -50,7 +50,9 @@ class SessionFile:
             make_private_folder(self.path.parent)
             os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite gives its other files this mode too
             self._database = sqlite3.connect(self.path)
-            self._database.execute("PRAGMA synchronous = NORMAL")  # a power cut may lose records, but not the file
+            self._database.execute(
+                "PRAGMA synchronous = FULL"
+            )  # that a client has called a tool must outlive a power cut
             self._database.execute("PRAGMA cache_size = -128")  # KiB; a record is seldom read
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA_VERSION:

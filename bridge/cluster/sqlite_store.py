@@ -1,4 +1,7 @@
-"""The embedded store: session records in a SQLite file, so that a lone bridge's sessions outlive its restarts."""
+"""The embedded store: session records in a SQLite file, so that a lone bridge's sessions outlive its restarts.
+
+The note that a client's own ID has called a tool is a row too, with no server and no record.
+"""
 
 import asyncio
 import errno
@@ -15,10 +18,10 @@ from pathlib import Path
 import msgspec
 
 from bridge.cluster.sqlite_file import SessionFile, T, code_of
-from bridge.cluster.store import Store
-from bridge.core.sessions.record import RECORD_VERSION, Record, lifetime_of
-from bridge.core.sessions.session import Session, Write
-from bridge.core.status.clients import STREAMABLE
+from bridge.cluster.store import Done, Owned, Store
+from bridge.core.clients.client import Action
+from bridge.core.clients.record import RECORD_VERSION, Record, lifetime_of, use_lifetime_of
+from bridge.core.status.clients import STORED
 from bridge.errors import Failure
 from bridge.logs import log
 from bridge.settings import Settings
@@ -37,36 +40,59 @@ _BATCH_BYTES = 1 << 20
 # These pass, and the file may then have a session that cannot be read now.
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _RETRY_SECONDS = 2.0
+_PURGE_SECONDS = 3600.0
 # While the file cannot be used, so many changes are kept.
 _MAX_UNWRITTEN = 200_000
 _UNUSABLE = (OSError, sqlite3.Error)
 
 
 class SqliteStore(Store):
-    """One file for each port. Only one thread touches it, and no request waits for a write.
+    """One file for each port. Only one thread touches it, and only a client's first tool call waits for a write.
 
     While the file cannot be used, this says so once, keeps what it has to write, and tries again.
     """
+
+    keeps_records = True
 
     def __init__(self, folder: str, port: int) -> None:
         super().__init__()
         self._file = SessionFile(Path(folder, f"sessions-{port}.sqlite"))
         self._thread = ThreadPoolExecutor(1, "store")
-        self._has_worked = False
+        self._has_worked = self._was_replaced = False
         self._closed = False
-        self._unwritten: dict[str, Session | None] = {}  # by key; None for one that has ended
+        self._unwritten: dict[str, Owned | None] = {}  # by key; None for one that has ended
         self._writer: asyncio.Task[None] | None = None
-        self._closing = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self._closing = False
+        self._waiting: list[Callable[[], object]] = []  # for the next write
+        self._purge_at = 0.0
 
-    async def start(self, owned: Callable[[], Iterable[Session]], let_go: Callable[[Session], None]) -> None:
+    async def start(self, owned: Callable[[], Iterable[Owned]], let_go: Callable[[Owned], None]) -> None:
         self._owned = owned
         with suppress(*_UNUSABLE):
-            await self._run(lambda file: file.execute("DELETE FROM sessions WHERE expires < ?", [time.time()]).rowcount)
+            await self._purge()
 
-    def write(self, order: Write) -> None:
-        super().write(order)
-        ended = order.action == "forget" or (order.action == "save" and order.session.closed)
-        self._write_later(order.session, ended=ended)
+    async def _purge(self) -> None:
+        self._purge_at = time.monotonic() + _PURGE_SECONDS
+        await self._run(lambda file: file.execute("DELETE FROM sessions WHERE expires < ?", [time.time()]).rowcount)
+
+    def write(self, client: Owned, action: Action, done: Done, *, durable: bool) -> None:
+        self._write_later(client, ended=action != "release" and client.closed)
+        if action == "delete" and client.use_key:
+            self._unwritten[client.use_key] = None
+        if done and durable and self._writer and not self.problem:
+            self._waiting.append(done)
+            self._hurry.set()
+        elif done:
+            done()
+
+    async def may_have_called(self, use_key: str) -> bool:
+        query = "SELECT 1 FROM sessions WHERE key = ? AND expires > ?"
+        try:
+            row = await self._run(lambda file: file.execute(query, (use_key, time.time())).fetchone())
+        except _UNUSABLE:
+            return True
+        return bool(row and not self._has_ended(use_key)) or bool(self.problem) or self._was_replaced
 
     async def look_up(self, key: str, settings: Settings) -> Record | None:
         query = "SELECT record FROM sessions WHERE key = ? AND server = ? AND expires > ?"
@@ -85,11 +111,17 @@ class SqliteStore(Store):
             return None
         return record if record.version == RECORD_VERSION else None
 
+    async def claim(self, key: str, record: Record, settings: Settings) -> bool:
+        with suppress(*_UNUSABLE):  # the row of an earlier client with this ID may have a later epoch
+            await self._run(partial(_store, [], [(key,)]))
+        return True
+
     async def adopt(self, key: str, record: Record) -> Record | None:
         return msgspec.structs.replace(record, epoch=record.epoch + 1)
 
     async def close(self) -> None:
-        self._closing.set()
+        self._closing = True
+        self._hurry.set()
         if self._writer:
             await self._writer
         await asyncio.get_running_loop().run_in_executor(self._thread, self._file.close)
@@ -99,9 +131,8 @@ class SqliteStore(Store):
     def _has_ended(self, key: str) -> bool:
         return key in self._unwritten and self._unwritten[key] is None
 
-    def _write_later(self, session: Session, *, ended: bool = False) -> None:
-        # A session on /sse ends with its stream, and an unknown cookie opens a new one anyway.
-        if not self._closed and session.transport == STREAMABLE and session.revision:
+    def _write_later(self, session: Owned, *, ended: bool = False) -> None:
+        if not self._closed and session.transport in STORED and session.revision:
             if self.problem and len(self._unwritten) >= _MAX_UNWRITTEN:
                 del self._unwritten[next(iter(self._unwritten))]
             self._unwritten[session.key] = None if ended else session
@@ -111,14 +142,22 @@ class SqliteStore(Store):
 
     async def _write(self) -> None:
         try:
-            while self._unwritten:
+            while self._unwritten or self._waiting:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_RETRY_SECONDS if self.problem else _BATCH_SECONDS):
-                        await self._closing.wait()
-                last_try = self._closing.is_set()
+                        await self._hurry.wait()
+                last_try = self._closing
+                if not last_try:
+                    self._hurry.clear()
+                waiting = self._waiting
+                self._waiting = []
                 with suppress(*_UNUSABLE):
                     while self._unwritten:
                         await self._write_batch()
+                    if time.monotonic() > self._purge_at:
+                        await self._purge()
+                for done in waiting:
+                    done()
                 if last_try:
                     break
         finally:
@@ -132,14 +171,15 @@ class SqliteStore(Store):
             self._unwritten = {**saved, **self._unwritten}
             raise
         for (key,) in ended:
-            self._unwritten.pop(key, None)
+            if self._has_ended(key):  # else a client has opened under the same ID meanwhile
+                del self._unwritten[key]
         if self.problem:
             self.problem = ""
             log.info("the file of sessions works again", file=str(self._file.path))
 
-    def _next_batch(self) -> tuple[dict[str, Session], list[Row], list[tuple[str]]]:
+    def _next_batch(self) -> tuple[dict[str, Owned], list[Row], list[tuple[str]]]:
         """A save leaves the list, and so may be asked for again. An end stays until it is written, for `look_up`."""
-        saved = dict[str, Session]()
+        saved = dict[str, Owned]()
         rows = list[Row]()
         ended = list[tuple[str]]()
         size = 0
@@ -151,6 +191,9 @@ class SqliteStore(Store):
                 saved[key] = session
                 rows.append(row := _row(session))
                 size += len(row[-1])
+                if session.use_key and session.server_state.called:
+                    self._unwritten.pop(session.use_key, None)
+                    rows.append((session.use_key, "", 0, time.time() + use_lifetime_of(session.upstream.settings), b""))
         return saved, rows, ended
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -167,6 +210,7 @@ class SqliteStore(Store):
             self.problem = "the file of sessions cannot be used"
             raise
         self._has_worked = True
+        self._was_replaced |= replaced
         for session in self._owned() if replaced else ():
             self._write_later(session)
         return outcome
@@ -178,7 +222,7 @@ def _server(settings: Settings) -> str:
     return hashlib.sha256(server.encode()).hexdigest()[:32]
 
 
-def _row(session: Session) -> Row:
+def _row(session: Owned) -> Row:
     record = session.record()
     upstream = session.upstream
     expires = upstream.clock.unix_time(session.last_used) + lifetime_of(upstream.settings)
@@ -186,5 +230,5 @@ def _row(session: Session) -> Row:
 
 
 def _store(rows: list[Row], ended: list[tuple[str]], database: sqlite3.Connection) -> None:
-    database.executemany(_SAVE, rows)
     database.executemany("DELETE FROM sessions WHERE key = ?", ended)
+    database.executemany(_SAVE, rows)

@@ -31,6 +31,11 @@ local function session(key)
   return prefix .. 'session:' .. key, found[1], tonumber(found[2]), tonumber(found[3]) or VERSION
 end
 
+-- The note that a client's own ID has called a tool.
+local function use(key)
+  return prefix .. 'used:' .. key
+end
+
 -- Records may be missing from a store that is new, restarted from a snapshot, or failed over.
 local function current()
   local info = redis.pcall('INFO', 'server')
@@ -90,13 +95,19 @@ elseif action == 'save' then
     return 0
   end
   tell_loser(owner, ARGV[3], my_epoch)
-  redis.call('HSET', name, unpack(ARGV, 6))
+  redis.call('HSET', name, unpack(ARGV, 8))
   redis.call('PEXPIRE', name, ttl)
+  if ARGV[6] ~= '' then
+    redis.call('SET', use(ARGV[6]), 1, 'PX', ARGV[7])
+  end
+
+elseif action == 'used' then
+  return redis.call('EXISTS', use(ARGV[3]))
 
 elseif action == 'forget' then
   local name, owner, _, version = session(ARGV[3])
   if owner == me and version <= VERSION then
-    redis.call('DEL', name)
+    redis.call('DEL', name, use(ARGV[4]))
   end
 
 elseif action == 'adopt' then

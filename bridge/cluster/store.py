@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import aiohttp
 
-from bridge.core.sessions.record import Record
-from bridge.core.sessions.session import Session, Write
+from bridge.core.clients.client import Action, Client
+from bridge.core.clients.record import Record
 from bridge.errors import Failure
 from bridge.settings import Settings
+
+Owned = Client[Any]
+Done = Callable[[], object] | None
 
 
 @dataclass(eq=False)
@@ -30,7 +34,7 @@ def unavailable(problem: str) -> Failure:
 class Store:
     """The memory store, in which this process's own sessions are all there are."""
 
-    shared = False
+    shared = keeps_records = False
     problem = ""  # while the store does not work, a short sentence for an operator. It holds no secret
     refuses_password = False
     id = ""
@@ -47,15 +51,12 @@ class Store:
         """So no session of this process has been adopted behind its back."""
         return True
 
-    def made(self, handle: str) -> bool:
-        return not self.id or handle.startswith(self.id + ".")
-
     async def maker(self, handle: str) -> Peer | None:
         """The other replica that made a handle, if it lives."""
         replica_id, dot, _ = handle[:64].partition(".")
         return await self.peer(replica_id) if dot and replica_id != self.id and replica_id.isalnum() else None
 
-    async def start(self, owned: Callable[[], Iterable[Session]], let_go: Callable[[Session], None]) -> None:
+    async def start(self, owned: Callable[[], Iterable[Owned]], let_go: Callable[[Owned], None]) -> None:
         """`owned` lists this process's sessions, and `let_go` stops serving one that another has adopted."""
 
     async def can_change_to(self, url: str | None) -> bool:
@@ -68,9 +69,10 @@ class Store:
     async def renew_lease(self) -> None:
         pass
 
-    def write(self, order: Write) -> None:
-        if order.done:
-            order.done(None)
+    def write(self, client: Owned, action: Action, done: Done, *, durable: bool) -> None:
+        """Carries out a `Write`."""
+        if done:
+            done()
 
     def known_owner(self, key: str) -> Peer | None:
         return None
@@ -79,8 +81,12 @@ class Store:
         """None only if the session surely does not exist."""
         return None
 
+    async def may_have_called(self, use_key: str) -> bool:
+        """False only if no client with that ID has called a tool."""
+        return True
+
     async def claim(self, key: str, record: Record, settings: Settings) -> bool:
-        """Become the first owner of a session that any replica might open. False if it has had an owner."""
+        """Become the first owner of a client that any replica might open. False if it has had an owner."""
         return True
 
     async def adopt(self, key: str, record: Record) -> Record | None:

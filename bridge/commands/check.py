@@ -13,7 +13,7 @@ from bridge import logs
 from bridge.commands import checklist, guard_checks, second_stream
 from bridge.commands.checklist import Report
 from bridge.commands.diagnosis import diagnose, streamable_url
-from bridge.core.base.caller import NO_CREDENTIALS, Caller
+from bridge.core.base.caller import NO_CREDENTIALS
 from bridge.core.calls.conversation import Conversation
 from bridge.core.calls.paging import list_all
 from bridge.core.link.setup import Greeting
@@ -90,13 +90,13 @@ async def _check(settings: Settings, name: str = "", *, quiet: bool, with_comman
     report: Report = {"url": mount.upstream.shown, "ok": False}
     await bridge.start()
     try:
-        async with borrowed(bridge.driver, mount, mount.pool.loan(Caller(local=True))) as lane:
-            await _examine(bridge, lane.conversation, server, report)
+        with borrowed(bridge.driver, mount) as pooled:
+            await _examine(bridge, pooled.conversation, server, report)
             await _examine_guard(settings, name, report)
             if not quiet:  # before the second stream, which some servers do not survive
                 print(checklist.findings(report), end="", flush=True)
             if report["ok"] and isinstance(server, HttpServer) and transport == "sse":
-                report["streams"] = await _examine_streams(bridge, server.sse, lane.conversation)
+                report["streams"] = await _examine_streams(bridge, server.sse, pooled.conversation)
                 if url := await streamable_url(server.client, beside=True, name=report["server"]["name"]):
                     report["streamableHttp"] = str(url)
             if report["ok"] and with_command and server.client:

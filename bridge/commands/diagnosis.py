@@ -5,7 +5,7 @@ from functools import partial
 from yarl import URL
 
 from bridge import logs
-from bridge.core.base.caller import NO_CREDENTIALS, Caller
+from bridge.core.base.caller import NO_CREDENTIALS
 from bridge.core.mount import Mount
 from bridge.core.status import health
 from bridge.errors import Failure
@@ -47,11 +47,11 @@ async def try_once(bridge: Bridge, mount: Mount) -> None:
     record = mount.status.health
     record.keep_quiet(True)
     try:
-        async with borrowed(bridge.driver, mount, mount.pool.loan(Caller(local=True))) as lane:
-            await bridge.driver.wait(partial(lane.conversation.greet, NO_CREDENTIALS))
-            if lane.users == 1 and not lane.watchers:
+        with borrowed(bridge.driver, mount) as pooled:
+            await bridge.driver.wait(partial(pooled.conversation.greet, NO_CREDENTIALS))
+            if not (pooled.busy or pooled.audience.watchers or pooled.server_state.at_stake):
                 with bridge.driver:
-                    lane.conversation.line.disconnect()
+                    pooled.conversation.line.disconnect()
         lines = [f"ok    upstream {upstream.shown} works"]
     except Failure as failure:
         if failure.denies_client:

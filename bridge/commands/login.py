@@ -10,7 +10,7 @@ from bridge.auth.issuer import OAuthError
 from bridge.auth.source import trust_for_issuers
 from bridge.auth.vault import Vault
 from bridge.commands.service import reload_if_running
-from bridge.core.base.caller import NO_CREDENTIALS, Caller
+from bridge.core.base.caller import NO_CREDENTIALS
 from bridge.core.base.clock import Clock
 from bridge.core.base.upstream import Upstream
 from bridge.errors import Failure, UsageError
@@ -111,8 +111,8 @@ async def _greet(bridge: Bridge) -> None:
     mount = bridge.mounts[""]
     await bridge.start()
     try:
-        async with borrowed(bridge.driver, mount, mount.pool.loan(Caller(local=True))) as lane:
-            await bridge.driver.wait(partial(lane.conversation.greet, NO_CREDENTIALS))
+        with borrowed(bridge.driver, mount) as pooled:
+            await bridge.driver.wait(partial(pooled.conversation.greet, NO_CREDENTIALS))
     finally:
         await bridge.close()
 

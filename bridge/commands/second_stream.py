@@ -54,7 +54,7 @@ async def examine(driver: Driver, server: SseServer, first: Connection | None) -
 
 
 async def _greet(driver: Driver, connection: Connection) -> None:
-    timeout, _ = connection.upstream.handshake_wait
+    timeout = connection.upstream.settings.handshake_timeout
     await driver.wait(connection.open)
     # An error will do: behind one process for all streams, the server is initialized already.
     await driver.wait(partial(connection.request, "initialize", Raw(OWN_PARAMS), NO_CREDENTIALS, timeout))

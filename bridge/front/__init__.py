@@ -3,10 +3,10 @@
 A front makes an `Exchange` of what a client has sent, hands that on, and reads the `Stream` that answers it. It needs
 no HTTP request for this, as stdio.py shows.
 
-- For a session on one channel in each direction, it calls `mount.registry.create` with one of the transports in
+- For a session on one channel in each direction, it calls `mount.clients.open_session` with one of the transports in
   `CHANNELS`, then `session.listen`, and uses duplex.py in a task for each message.
 - For revision 2026-07-28, it calls `validate` in wire/stateless.py, and the function in sessionless.py for the method.
-  It cancels a call by detaching from its stream. Calls use the pool, unless the exchange has joined a session.
+  It cancels a call by detaching from its stream. Calls use the pool, unless the exchange has joined a client.
 
 A reader is woken whenever its stream changes. It gets a lone response from `take_sole`, unless the stream's form is
 `sse`, and all else from `take`. It tells the stream's buffer what it has `written`, and in the end it must `detach`.

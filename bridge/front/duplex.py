@@ -6,7 +6,8 @@ The front makes the session, passes each exchange to `take`, and writes the stre
 import asyncio
 from functools import partial
 
-from bridge.core.sessions.stream_session import StreamSession
+from bridge.core.clients import session
+from bridge.core.clients.session import Session
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 from bridge.wire import message as jsonrpc
@@ -16,47 +17,47 @@ from bridge.wire.message import Message
 _DENIAL_SECONDS = 1.0
 
 
-async def take(exchange: Exchange, session: StreamSession) -> None:
+async def take(exchange: Exchange, client: Session) -> None:
     """A failure goes on the session's stream. Only a denial of the client's credentials is raised."""
     for message in exchange.messages:
         try:
-            await _take(exchange, session, message)
+            await _take(exchange, client, message)
         except Failure as failure:
             if failure.denies_client:
                 raise
             status = exchange.mount.status
-            client = (
-                status.clients.seen(session.client) if session.revision else status.clients.named(session.client_name)
+            summary = (
+                status.clients.seen(client.summary_key) if client.revision else status.clients.named(client.program)
             )
-            status.refused(failure, exchange.caller, client, message, session.name)
-            fail(exchange, session, [message] if message.is_request else [], failure.bare())
+            status.refused(failure, exchange.caller, summary, message, client.name)
+            fail(exchange, client, [message] if message.is_request else [], failure.bare())
 
 
-def fail(exchange: Exchange, session: StreamSession, requests: list[Message], failure: Failure) -> None:
+def fail(exchange: Exchange, client: Session, requests: list[Message], failure: Failure) -> None:
     with exchange.driver:
         for request in requests:
-            session.outbox.standalone().respond(request.id, failure)
+            client.audience.standalone().respond(request.id, failure)
 
 
-async def _take(exchange: Exchange, session: StreamSession, message: Message) -> None:
+async def _take(exchange: Exchange, client: Session, message: Message) -> None:
     driver = exchange.driver
     caller = exchange.caller
     if not message.is_request:
-        if session.revision:
-            await driver.wait(partial(session.tell, message, caller.credentials))
-    elif message.method == "initialize" or (message.method == "ping" and not session.revision):
+        if client.revision:
+            await driver.wait(partial(session.tell, client, message, caller.credentials))
+    elif message.method == "initialize" or (message.method == "ping" and not client.revision):
         body = jsonrpc.result(message.id, {})
         if message.method == "initialize":
-            body = await driver.wait(partial(session.initialize, message, caller))
+            body = await driver.wait(partial(session.initialize, client, message, caller))
         with driver:
-            session.outbox.standalone().respond_with(message.id, body)
-    elif session.revision:
-        await _call(exchange, session, message)
+            client.audience.standalone().respond_with(message.id, body)
+    elif client.revision:
+        await _call(exchange, client, message)
     else:
         raise Failure("method_not_found", "send `initialize` first")
 
 
-async def _call(exchange: Exchange, session: StreamSession, request: Message) -> None:
+async def _call(exchange: Exchange, client: Session, request: Message) -> None:
     """Raises a denial of the client's credentials that comes in time, since clients act only on its HTTP status."""
     denial: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
 
@@ -66,7 +67,7 @@ async def _call(exchange: Exchange, session: StreamSession, request: Message) ->
         return in_time
 
     with exchange.driver:
-        session.call(request, exchange.caller, session.outbox.standalone(), judged)
+        session.call(client, request, exchange.caller, client.audience.standalone(), judged)
     try:
         if exchange.caller.credentials:
             await asyncio.wait([denial], timeout=_DENIAL_SECONDS)

@@ -9,13 +9,13 @@ from aiohttp.typedefs import Handler
 from bridge import cors
 from bridge.core.base.caller import Caller
 from bridge.core.mount import Mount
-from bridge.core.status.clients import Client
+from bridge.core.status.clients import Summary
 from bridge.core.status.tally import ROUTINE
 from bridge.errors import Failure
 from bridge.front import oauth, writer
 from bridge.front.bodies import read_body, small_body
 from bridge.front.guard import Guard, bearer_token
-from bridge.http_exchange import KEEP_SOCKET, HttpExchange
+from bridge.http_exchange import HttpExchange
 from bridge.runtime.bridge import Bridge
 from bridge.runtime.gate import Claim, Gate
 from bridge.wire import message as jsonrpc
@@ -32,7 +32,6 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
     """`resource` is what OAuth clients of this front log in to."""
     gate = Gate(bridge)
     driver = bridge.driver
-    after_json = bridge.processes.after_json
     verifier = resource.verifier
 
     def note(request: web.Request, exchange: HttpExchange | None, failure: Failure) -> None:
@@ -43,7 +42,7 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             if exchange is None:
                 mount.status.refused(failure, guard.stranger(request), client, let_in=False)
             else:
-                session_name = exchange.session.name if exchange.session else ""
+                session_name = exchange.client.name if exchange.client else ""
                 mount.status.refused(
                     failure, exchange.caller, client, next(iter(exchange.messages), None), session_name
                 )
@@ -61,8 +60,6 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
 
     async def handle(request: web.Request) -> web.StreamResponse:
         exchange = claim = None
-        if after_json:
-            after_json.discard(request.task)
         try:
             guard.check_place(request)
             if request.method == "OPTIONS":
@@ -97,19 +94,17 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             await resource.complete_refusal(request, response)
         if driver.process.draining and not response.prepared:  # a socket that was promised to stay open must do so
             response.force_close()
-        elif exchange and exchange.caller.process and not response.prepared:
-            response.headers.update(KEEP_SOCKET)
         cors.add_headers(request, response)
         return response
 
     return handle
 
 
-def _client(mount: Mount, request: web.Request, exchange: HttpExchange | None) -> Client:
+def _client(mount: Mount, request: web.Request, exchange: HttpExchange | None) -> Summary:
     """Whose request has failed. One whose body was not read, or names no program, goes by its User-Agent."""
     clients = mount.status.clients
-    if exchange and exchange.session and exchange.session.revision:
-        return clients.seen(exchange.session.client)
+    if exchange and exchange.client and exchange.client.revision:
+        return clients.seen(exchange.client.summary_key)
     name = ""
     for message in exchange.messages[:1] if exchange else ():
         name = jsonrpc.client_name(message.meta.get(CLIENT_INFO) or message.params.get("clientInfo"))

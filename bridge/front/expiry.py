@@ -13,7 +13,7 @@ _LONGEST_SECONDS = 60.0  # timers stand still while the machine sleeps
 
 
 class UntilExpiry:
-    """Entered for as long as the stream is written. A newer token on any request of the same session counts too."""
+    """Entered for as long as the stream is written. A newer token on any request of the same client counts too."""
 
     def __init__(self, exchange: Exchange, stream: Stream) -> None:
         self._exchange = exchange
@@ -31,14 +31,12 @@ class UntilExpiry:
 
     def _look(self) -> None:
         exchange = self._exchange
-        session = exchange.session
-        left = (session.proved_until if session else exchange.caller.expires) - time.time()
+        client = exchange.client
+        left = (client.access.proved_until if client else exchange.caller.expires) - time.time()
         if left > 0:
             self._timer = self._clock.after(min(left, _LONGEST_SECONDS), self._look)
-        elif session and session.transport in CHANNELS and (session.busy or self._stream.queue):
+        elif client and client.transport in CHANNELS and (client.busy or self._stream.queue):
             self._timer = self._clock.after(_BUSY_SECONDS, self._look)
         elif self._stream.reader is exchange:
+            self._stream.pause()
             self._stream.detach(exchange)
-            exchange.wake()
-            if session:
-                session.touch()  # else the end of its stream would be a sign that the client has left

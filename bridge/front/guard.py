@@ -15,7 +15,7 @@ from bridge.errors import Failure
 from bridge.front import oauth
 from bridge.settings import Settings
 from bridge.values import is_loopback
-from bridge.wire import cookie, scrub, urls
+from bridge.wire import scrub, urls
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 # A header is found sooner under such a name than under a plain string.
@@ -82,9 +82,6 @@ class Guard:
         if settings.caller_header:
             named = tuple(",".join(content for _, content in _pick(headers, [name])) for name in settings.caller_header)
             binding += named if any(named) else ()
-        ours = (
-            cookie.read(";".join(headers.getall("Cookie"))) if hdrs.COOKIE in headers and settings.knows_clients else ""
-        )
         credentials = self._credentials(request, user.headers if user else ())
         principal = Principal(binding, credentials.headers, credentials.query, token)
         if settings.command and credentials:
@@ -95,7 +92,7 @@ class Guard:
         subject = user.subject[:_MAX_LOGGED] if user else ""
         logged = self._logged(request) if settings.log_header else ()
         local = self._is_local(request)
-        return Caller(principal, credentials, request.remote or "", local, ours, None, expires, subject, logged)
+        return Caller(principal, credentials, request.remote or "", local, expires, subject, logged)
 
     def stranger(self, request: web.Request) -> Caller:
         """What can be said of the sender of a request that was not let in."""
@@ -145,8 +142,7 @@ def _pick(headers: CIMultiDictProxy[str], names: Iterable[str]) -> Headers:
         for content in headers.getall(name, ()):
             if not content.isprintable():
                 raise Failure("invalid_request", f"the {name} header holds characters that cannot be passed on")
-            if cookie.NAME not in content or (content := cookie.without(content)):
-                picked += ((name, content),)
+            picked += ((name, content),)
     return picked
 
 

@@ -54,7 +54,7 @@ class Resource:
         """RFC 9728 puts the whole path of the public URL after the well-known part. A proxy may also strip it."""
         outer = URL(self._settings.public_base or "").raw_path.rstrip("/")
         prefixes = dict.fromkeys(("", outer))
-        return [RESOURCE_METADATA + prefix + self._path + slash for prefix in prefixes for slash in ("", "/")]
+        return [RESOURCE_METADATA + prefix + self._path for prefix in prefixes]
 
     async def metadata(self, request: web.Request, _: Caller) -> web.Response:
         document: discovery.Document | None = None
@@ -68,7 +68,7 @@ class Resource:
         elif client := self._judge():
             await discovery.learn_challenge(client)
             document = await discovery.protected_resource(client)
-        return _found(document and {**document, "resource": _public_base(self._settings, request) + self._path})
+        return _found(document and {**document, "resource": public_base(self._settings, request) + self._path})
 
     async def issuers_metadata(self, _: web.Request, __: Caller) -> web.Response:
         """Clients of 2025-03-26 look for it on the MCP server's own origin."""
@@ -95,7 +95,7 @@ class Resource:
         if self._settings.token or not _SCHEME.search(challenge):
             return
         # A client rejects metadata that names another resource than the URL that it called.
-        base = _public_base(self._settings, request)
+        base = public_base(self._settings, request)
         ours = f'resource_metadata="{base}{RESOURCE_METADATA}{self._path}"'
         rewritten, count = _METADATA_PARAMETER.subn(lambda _: ours, challenge)
         challenge = rewritten if count else _with_parameter(challenge, ours)
@@ -143,7 +143,7 @@ def has_token(request: web.Request) -> bool:
     return bool(re.match(r"(?i)(?:bearer|dpop) +\S", request.headers.get("Authorization", "")))
 
 
-def _public_base(settings: Settings, request: web.Request) -> str:
+def public_base(settings: Settings, request: web.Request) -> str:
     return settings.public_base or request.scheme + "://" + re.sub(r"[^A-Za-z0-9.:_\[\]-]", "", request.host)
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
-from bridge.core.sessions.stream_session import StreamSession
+from bridge.core.clients.session import Session, listen
 from bridge.core.status.clients import OLD_TRANSPORT
 from bridge.errors import Failure
 from bridge.front import duplex, writer
@@ -39,13 +39,13 @@ async def _serve_stream(exchange: HttpExchange) -> web.StreamResponse:
     mount = exchange.mount
     driver = exchange.driver
     with driver:
-        session = mount.registry.create(exchange.caller, OLD_TRANSPORT)
+        session = mount.clients.open_session(exchange.caller, OLD_TRANSPORT)
     exchange.join(session)
     try:
         await driver.wait(session.save)
         endpoint = f"{mount.settings.public_base or ''}{mount.prefix}/messages/?session_id={session.id}"
         with driver:
-            stream = session.listen(None, exchange)
+            stream = listen(session, None, exchange)
         opening = sse.head(b"", b"endpoint") + endpoint.encode() + b"\n\n"
         with UntilExpiry(exchange, stream):
             return await writer.events(exchange, stream, opening=opening, headers={MARK_HEADER: mount.upstream.mark})
@@ -55,8 +55,8 @@ async def _serve_stream(exchange: HttpExchange) -> web.StreamResponse:
 
 
 async def _serve_messages(client: UpstreamClient | None, exchange: HttpExchange) -> web.StreamResponse:
-    session = exchange.session
-    assert isinstance(session, StreamSession)
+    session = exchange.client
+    assert session is not None
     try:
         await duplex.take(exchange, session)
     except Failure as denial:
@@ -66,7 +66,7 @@ async def _serve_messages(client: UpstreamClient | None, exchange: HttpExchange)
     return _accepted()
 
 
-def _repeat_on_stream(client: UpstreamClient, exchange: HttpExchange, session: StreamSession, denial: Failure) -> None:
+def _repeat_on_stream(client: UpstreamClient, exchange: HttpExchange, session: Session, denial: Failure) -> None:
     """A server refuses a stranger's GET, but here it is `initialize` that fails, and Python's client ignores that.
 
     A client that logs in must not hear it again, since it will repeat its POST. It may do so at another replica.
@@ -77,16 +77,16 @@ def _repeat_on_stream(client: UpstreamClient, exchange: HttpExchange, session: S
     def repeat() -> None:
         logs_in = client.login_began_at >= denied_at or (client.upstream.settings.replicated and denial.challenge)
         for request in () if logs_in or session.closed or session.working or session.revision else exchange.requests:
-            session.outbox.standalone().respond(request.id, denial)
+            session.audience.standalone().respond(request.id, denial)
 
     with exchange.driver:
         clock.after(_LOGIN_SECONDS, repeat)
 
 
 def _passing_failure(exchange: HttpExchange, failure: Failure) -> web.Response:
-    if not isinstance(exchange.session, StreamSession):
+    if exchange.client is None:
         return writer.failed(failure)
-    duplex.fail(exchange, exchange.session, exchange.requests, failure)
+    duplex.fail(exchange, exchange.client, exchange.requests, failure)
     return _accepted()
 
 

@@ -3,33 +3,24 @@
 Each function takes an exchange of one valid message, and gives the response, or the stream that will have it.
 """
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-
-from msgspec import structs
 
 from bridge.core.calls.call import ACCEPTANCE
 from bridge.core.calls.conversation import Conversation
 from bridge.core.delivery.stream import Form, Stream
-from bridge.core.link.setup import Greeting
-from bridge.core.pool.loan import DISCOVER, WATCH, Loan
-from bridge.core.pool.visit import refusal_in
+from bridge.core.link.setup import OWN_PARAMS, Greeting
+from bridge.core.translation.visit import refusal_in
 from bridge.errors import Failure
 from bridge.exchange import Exchange
 from bridge.runtime.bridge import borrowed
-from bridge.settings import Settings
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions, stateless
 from bridge.wire.message import Message
 
 # A conversation sends `initialized` itself. Here a cancel is the loss of a stream's reader, and roots are never kept.
 POINTLESS = ("notifications/initialized", "notifications/cancelled", "notifications/roots/list_changed")
-_WITH_SESSIONS = revisions.HANDSHAKE_REVISIONS[:0:-1]
-
-
-def supported(settings: Settings) -> tuple[str, ...]:
-    return _WITH_SESSIONS if settings.sessions == "prefer" else (revisions.STATELESS, *_WITH_SESSIONS)
 
 
 def parked_as(request: Message) -> str:
@@ -53,44 +44,42 @@ def call(exchange: Exchange, profile: stateless.Profile, form: Form, param_heade
     request = exchange.messages[0]
     with exchange.driver:
         if request.method == "subscriptions/listen":
-            return mount.listen(request, exchange.caller, exchange.session, profile, exchange)
-        return mount.call([request], exchange.caller, exchange.session, profile, form, exchange, param_headers)
+            return mount.listen(request, exchange.caller, exchange.client, profile, exchange)
+        return mount.call([request], exchange.caller, exchange.client, profile, form, exchange, param_headers)
 
 
 def resume(exchange: Exchange, form: Form) -> Stream:
     with exchange.driver:
-        return exchange.mount.resume(exchange.messages[0], exchange.caller, exchange.session, form, exchange)
+        return exchange.mount.resume(exchange.messages[0], exchange.caller, exchange.client, form, exchange)
 
 
-async def discover(exchange: Exchange, profile: stateless.Profile, cookie: str = "") -> bytes:
-    """`cookie` is one that the client will be offered."""
-    mount = exchange.mount
-    loan = mount.pool.loan(structs.replace(exchange.caller, cookie=cookie), profile.initialize_params, DISCOVER)
-    greeting = await _greeting(exchange, loan)
+async def discover(exchange: Exchange, profile: stateless.Profile) -> bytes:
+    request = exchange.messages[0]
+    if exchange.client:
+        exchange.client.server_state.client_starts()
+    greeting, shared = await _greeting(exchange, profile.initialize_params)
     members = greeting.members
     rest = {key: raw for key, raw in members.items() if key not in ("protocolVersion", "serverInfo")}
-    capabilities = stateless.deliverable(members, logs=not mount.upstream.shares_lanes)
-    content = {**rest, "supportedVersions": supported(mount.settings), "capabilities": capabilities}
-    return _discovered(exchange, content, greeting)
+    capabilities = stateless.deliverable(members, logs=not shared)
+    content = {**rest, "supportedVersions": stateless.SUPPORTED, "capabilities": capabilities}
+    return jsonrpc.result(request.id, stateless.result(request.method, content, greeting.server_info))
 
 
-def offer_only_sessions(exchange: Exchange) -> bytes:
-    """The upstream is not asked: some programs wait only a few seconds here, and learn the rest from `initialize`."""
-    return _discovered(exchange, {"supportedVersions": _WITH_SESSIONS, "capabilities": {}}, None)
-
-
-def _discovered(exchange: Exchange, content: Mapping[str, object], greeting: Greeting | None) -> bytes:
-    request = exchange.messages[0]
-    result = stateless.result(request.method, content, greeting.server_info if greeting else None)
-    return jsonrpc.result(request.id, result)
+async def try_server(exchange: Exchange) -> None:
+    """Make a handshake, for what that shows of the server. A client that goes on to `initialize` fails there."""
+    try:
+        await _greeting(exchange, stateless.profile_of(exchange.messages[0]).initialize_params)
+    except Failure as failure:
+        if failure.denies_client or exchange.messages[0].method != "server/discover":
+            raise
 
 
 async def initialize(exchange: Exchange) -> bytes:
     """For a client of 2025, under --sessions never."""
-    mount = exchange.mount
     request = exchange.requests[0]
-    members = (await _greeting(exchange, mount.pool.loan(exchange.caller, use=WATCH))).members
-    capabilities = stateless.deliverable(members, logs=not mount.upstream.shares_lanes, changes=False)
+    greeting, shared = await _greeting(exchange, OWN_PARAMS)
+    members = greeting.members
+    capabilities = stateless.deliverable(members, logs=not shared, changes=False)
     revision = revisions.agree(rawjson.text(request.params.get("protocolVersion")))
     return jsonrpc.result(request.id, {**members, "protocolVersion": revision, "capabilities": capabilities})
 
@@ -100,7 +89,7 @@ async def pass_on_notifications(exchange: Exchange) -> None:
         if message.method and not message.id and message.method not in POINTLESS:
             plain = Message(rawjson.members(message.encode(params=stateless.plain_params(message))))
             try:
-                async with _conversation(exchange, exchange.mount.pool.loan(exchange.caller)) as conversation:
+                with _conversation(exchange, OWN_PARAMS) as conversation:
                     send = partial(conversation.request, plain, exchange.caller.credentials, goal=ACCEPTANCE)
                     await exchange.driver.wait(send)
             except Failure as failure:
@@ -109,18 +98,26 @@ async def pass_on_notifications(exchange: Exchange) -> None:
                 exchange.mount.status.refused(failure, exchange.caller)  # the batch's requests still get their chance
 
 
-@asynccontextmanager
-async def _conversation(exchange: Exchange, loan: Loan) -> AsyncIterator[Conversation]:
+@contextmanager
+def _conversation(exchange: Exchange, initialize_params: bytes) -> Iterator[Conversation]:
     """The client's own if it has one, and else one from the pool."""
-    if exchange.session:
+    client = exchange.client
+    clients = exchange.mount.clients
+    if client:
         with exchange.driver:
-            exchange.session.touch()
-        yield exchange.session.conversation
-    else:
-        async with borrowed(exchange.driver, exchange.mount, loan) as lane:
-            yield lane.conversation
+            client.touch()
+    if client is None or clients.all_share:
+        with borrowed(exchange.driver, exchange.mount, exchange.caller, initialize_params) as pooled:
+            yield pooled.conversation
+        return
+    try:
+        yield client.conversation
+    finally:
+        with exchange.driver:
+            clients.end_if_never_connected(client)
 
 
-async def _greeting(exchange: Exchange, loan: Loan) -> Greeting:
-    async with _conversation(exchange, loan) as conversation:
-        return await exchange.driver.wait(partial(conversation.greet, exchange.caller.credentials))
+async def _greeting(exchange: Exchange, initialize_params: bytes) -> tuple[Greeting, bool]:
+    """Also says whether other callers share the connection."""
+    with _conversation(exchange, initialize_params) as conversation:
+        return await exchange.driver.wait(partial(conversation.greet, exchange.caller.credentials)), conversation.shared

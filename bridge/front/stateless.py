@@ -1,65 +1,104 @@
-"""Streamable HTTP without sessions: revision 2026-07-28, and 2025 clients under --sessions never."""
+"""Streamable HTTP without sessions: revision 2026-07-28, and 2025 clients under --sessions never.
+
+That revision does not say whose request is whose, and an old server keeps each client's state in its connection. So a
+request must name its client by an ID in its URL. Any other is told to take a session, unless no state can be mixed up,
+or the operator has chosen who may share it.
+"""
 
 from collections.abc import Awaitable
 from functools import partial
 
 from aiohttp import web
-from msgspec import structs
 from multidict import CIMultiDictProxy
 
+from bridge.core.clients.record import ids_of
 from bridge.core.delivery.stream import Stream
-from bridge.core.sessions.cookie_session import CookieSession
-from bridge.core.status.clients import COOKIE
+from bridge.core.status.clients import CLIENT_ID
 from bridge.errors import Failure
-from bridge.front import cookies, local, sessionless, writer
+from bridge.front import oauth, sessionless, writer
 from bridge.front.expiry import UntilExpiry
 from bridge.http_exchange import HttpExchange
-from bridge.runtime.gate import Claim
-from bridge.runtime.processes import Processes
-from bridge.wire import cookie, revisions, stateless, tools
+from bridge.runtime.gate import Claim, Serve
+from bridge.wire import revisions, stateless, tools, urls
 
 _MIRRORED = ("mcp-protocol-version", "mcp-method", "mcp-name", tools.PARAM_HEADER)
 
 
-async def claim(processes: Processes, exchange: HttpExchange, version: str) -> Claim:
+def claim(exchange: HttpExchange, version: str, chosen_id: str) -> Claim:
     """`version` is the revision that its header names."""
-    headers = exchange.request.headers
-    settings = exchange.mount.settings
-    supported = sessionless.supported(settings)
     if version and not exchange.requests and version not in revisions.HANDSHAKE_REVISIONS:
-        stateless.check_version(version, supported)
+        stateless.check_version(version)
     _check_post(exchange.request)
     message = exchange.messages[0]
     if exchange.batch or not message.method:
         raise Failure("invalid_request", f"revision {revisions.STATELESS} takes one request or notification a POST")
     if not message.id and message.method in sessionless.POINTLESS:
         return Claim(_serve_without_session, writer.passing_failure)
-    if not message.id:
+    if chosen_id or _may_use_pool(exchange):
+        return _claim_message(exchange, version, chosen_id)
+    if not (message.meta.get(stateless.VERSION) or version == revisions.STATELESS):
+        stateless.check_version(version)  # a request of 2025 with a wrong header
+    return Claim(partial(_refuse_unless_stateless, version))
+
+
+def _claim_message(exchange: HttpExchange, version: str, chosen_id: str) -> Claim:
+    message = exchange.messages[0]
+    parked = ""
+    serve: Serve = _serve_without_session
+    if message.id:
+        _check_repeats(exchange.request.headers)
+        stateless.check_headers(exchange.request.headers, version, message)
+        profile = stateless.validate(message, version)
+        parked = sessionless.parked_as(message)
+        serve = _resume if parked else partial(_discover if message.method == "server/discover" else _call, profile)
+    else:
         profile = stateless.profile_of(message)
-        return await _claim(processes, exchange, profile, Claim(_serve_without_session, writer.passing_failure))
-    _check_repeats(headers)
-    stateless.check_headers(headers, version, message)
-    profile = stateless.validate(message, version, supported)
-    if message.method == "server/discover":
-        if profile.program.needs_session and settings.knows_clients:
-            return Claim(_offer_only_sessions)
-        return await _claim(processes, exchange, profile, Claim(partial(_discover, profile)))
-    parked = sessionless.parked_as(message)
-    serve = partial(_resume, processes) if parked else partial(_call, processes, profile)
-    return await _claim(processes, exchange, profile, Claim(serve, parked=parked))
+    claim = claim_by_id(exchange, chosen_id, serve) if chosen_id else Claim(serve)
+    claim.parked = parked
+    claim.opens = profile if chosen_id else None
+    claim.passing_failure = None if message.id else writer.passing_failure
+    return claim
 
 
-async def _claim(processes: Processes, exchange: HttpExchange, profile: stateless.Profile, claim: Claim) -> Claim:
-    """Adds the session that the request's cookie names, which is opened if nobody has it, or that of its process."""
-    caller = exchange.caller
+def claim_by_id(exchange: HttpExchange, chosen_id: str, serve: Serve) -> Claim:
+    client_id, use_key = ids_of(exchange.mount.upstream.name, chosen_id, exchange.caller.principal)
+    return Claim(serve, client_id=client_id, transport=CLIENT_ID, use_key=use_key)
+
+
+def _may_use_pool(exchange: HttpExchange) -> bool:
+    """A client that can take a session begins with `server/discover`, and takes one if that is refused."""
+    settings = exchange.mount.settings
+    discovers = exchange.messages[0].method == "server/discover"
+    if discovers and settings.sessions == "prefer":
+        return False
+    if settings.keeps_no_state or exchange.mount.upstream.keeps_state is False:
+        return True
+    return settings.shares_state and not (discovers and settings.sharing == "caller" and settings.sessions != "never")
+
+
+async def _refuse_unless_stateless(version: str, exchange: HttpExchange) -> web.StreamResponse:
+    """A server on Streamable HTTP that gives no session id keeps no state. Only a handshake shows that."""
     mount = exchange.mount
-    if caller.cookie not in ("", cookie.MALFORMED):
-        session_id = cookies.session_id_of(mount.upstream.name, caller.cookie, caller.principal)
-        if session_id not in mount.registry.sessions:
-            await local.recognise(processes, exchange, profile)
-        return structs.replace(claim, session_id=session_id, transport=COOKIE, opens=profile.initialize_params)
-    session = await local.recognise(processes, exchange, profile)
-    return structs.replace(claim, session_id=session.id, transport=session.transport) if session else claim
+    settings = mount.settings
+    on_sse = settings.upstream_transport == "sse" or (
+        settings.upstream_transport == "auto" and urls.mcp_beside(mount.upstream.url)
+    )
+    if mount.upstream.keeps_state is None and not (settings.command or on_sse):
+        await sessionless.try_server(exchange)
+    if _may_use_pool(exchange):
+        return await _claim_message(exchange, version, "").serve(exchange)
+    url = f"{oauth.public_base(settings, exchange.request)}{mount.prefix}/mcp/client/ID"
+    refusal = Failure(
+        "session_required",
+        f"this server needs a session, so send `initialize`. A client that speaks only {revisions.STATELESS} must use "
+        f"{url}, where ID is its own, such as a new UUID for each run.",
+    )
+    request = exchange.messages[0]
+    if request.method != "server/discover":
+        raise refusal
+    with exchange.driver:
+        mount.status.discovery_refused(refusal, exchange.caller, request)
+    return writer.failed(refusal, request.id, version)
 
 
 def _check_repeats(headers: CIMultiDictProxy[str]) -> None:
@@ -83,11 +122,10 @@ def _check_post(request: web.Request) -> None:
         raise Failure("http_method_not_allowed", "without a session there is only POST")
 
 
-def _call(processes: Processes, profile: stateless.Profile, exchange: HttpExchange) -> Awaitable[web.StreamResponse]:
+def _call(profile: stateless.Profile, exchange: HttpExchange) -> Awaitable[web.StreamResponse]:
     stream = sessionless.call(exchange, profile, writer.form(exchange), _param_headers(exchange.request))
     listens = exchange.messages[0].method == "subscriptions/listen"
-    replying = _listen(exchange, stream) if listens else writer.reply(exchange, stream, strict=True)
-    return cookies.watching_socket(processes, exchange, replying)
+    return _listen(exchange, stream) if listens else writer.reply(exchange, stream, strict=True)
 
 
 async def _listen(exchange: HttpExchange, stream: Stream) -> web.StreamResponse:
@@ -101,25 +139,12 @@ def _param_headers(request: web.Request) -> dict[str, str]:
     return {name.lower(): text for name, text in request.headers.items() if name.lower().startswith(tools.PARAM_HEADER)}
 
 
-def _resume(processes: Processes, exchange: HttpExchange) -> Awaitable[web.StreamResponse]:
-    stream = sessionless.resume(exchange, writer.form(exchange))
-    return cookies.watching_socket(processes, exchange, writer.reply(exchange, stream, strict=True))
+def _resume(exchange: HttpExchange) -> Awaitable[web.StreamResponse]:
+    return writer.reply(exchange, sessionless.resume(exchange, writer.form(exchange)), strict=True)
 
 
 async def _discover(profile: stateless.Profile, exchange: HttpExchange) -> web.StreamResponse:
-    """Only this sets the cookie: a client that skips discovery must not change connection after its first call."""
-    offers = exchange.mount.settings.knows_clients and not isinstance(exchange.session, CookieSession)
-    value = exchange.driver.process.new_handle() if offers else ""
-    response = writer.immediate(exchange, await sessionless.discover(exchange, profile, value))
-    if exchange.caller.process and not exchange.caller.cookie:
-        exchange.caller.process.discovered()
-    if value:
-        cookies.set_cookie(exchange, response, value)
-    return response
-
-
-async def _offer_only_sessions(exchange: HttpExchange) -> web.StreamResponse:
-    return writer.immediate(exchange, sessionless.offer_only_sessions(exchange))
+    return writer.immediate(exchange, await sessionless.discover(exchange, profile))
 
 
 async def _initialize(exchange: HttpExchange) -> web.StreamResponse:

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 
 from bridge.core.base.caller import Caller
-from bridge.core.base.local import LocalClient
+from bridge.core.clients import session
+from bridge.core.clients.record import first_record
 from bridge.core.delivery.stream import Stream
 from bridge.core.mount import Mount
-from bridge.core.sessions.lane_session import first_record
 from bridge.core.status.clients import STDIO
 from bridge.driver import Driver
 from bridge.errors import Failure
@@ -40,8 +40,8 @@ class Stdio:
         self._driver = driver
         self._read = read
         self._write = write
-        self._process = LocalClient(driver.process.new_handle())
-        self._caller = Caller(local=True, process=self._process)
+        self._caller = Caller(local=True)
+        self._stateless_id = driver.process.new_handle()  # of its client, while that speaks 2026-07-28
         self._in_order = asyncio.Lock()
         self._room = asyncio.Semaphore(2 * mount.settings.max_calls)
         self._tasks: dict[asyncio.Task[None], bytes] = {}  # each with its id, if it serves a request of 2026-07-28
@@ -50,8 +50,8 @@ class Stdio:
         """Until the input ends. Raises OSError if the output does."""
         reader = self._exchange()
         with self._driver:
-            self._session = self._mount.registry.create(Caller(local=True), STDIO)
-            stream = self._session.listen(None, reader)
+            self._session = self._mount.clients.open_session(self._caller, STDIO)
+            stream = session.listen(self._session, None, reader)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._pump(stream, reader))
             await self._take_input(group)
@@ -128,10 +128,7 @@ class Stdio:
             await sessionless.pass_on_notifications(exchange)
             return
         version = rawjson.text(message.meta.get(stateless.VERSION))
-        profile = stateless.validate(message, version, sessionless.supported(self._mount.settings))
-        if message.method == "server/discover" and profile.program.needs_session:
-            # Offered only sessions, Codex would start the command anew, and go on without it meanwhile.
-            raise Failure("method_not_found", "this client gets a session. Send `initialize`.")
+        profile = stateless.validate(message, version)
         self._join(exchange, profile)
         if message.method == "server/discover":
             await self._say(await sessionless.discover(exchange, profile))
@@ -145,18 +142,15 @@ class Stdio:
 
     def _join(self, exchange: Exchange, profile: stateless.Profile) -> None:
         """All its requests are one client's, so they have one conversation."""
-        session_id = self._process.session_id
+        record = first_record(self._mount.upstream, self._stateless_id, self._caller, STDIO, profile)
         with self._driver:
-            if session_id not in self._mount.registry.sessions:
-                record = first_record(self._mount.upstream, session_id, self._caller, profile.initialize_params)
-                self._mount.registry.restore(session_id, self._caller, record, new=True)
-        exchange.join(self._mount.registry.sessions[session_id])
+            exchange.join(self._mount.clients.restore(self._stateless_id, self._caller, record, new=True))
 
     def _end_stateless(self) -> None:
         """A client has tried `server/discover`, and fallen back."""
-        if session := self._mount.registry.sessions.get(self._process.session_id):
+        if client := self._mount.clients.by_id.get(self._stateless_id):
             with self._driver:
-                session.end("its client has sent `initialize`")
+                client.end("its client has sent `initialize`")
 
     def _cancel(self, notice: Message) -> bool:
         request_id = notice.params.get("requestId", b"")

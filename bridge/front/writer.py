@@ -7,8 +7,8 @@ from aiohttp import hdrs, web
 from aiohttp_sse import EventSourceResponse
 from multidict import CIMultiDict
 
+from bridge.core.clients.session import is_primed
 from bridge.core.delivery.stream import UNDECIDED, Event, Form, Stream
-from bridge.core.sessions.stream_session import StreamSession
 from bridge.errors import Failure
 from bridge.http_exchange import WRITE_TIMEOUT, HttpExchange
 from bridge.wire import message as jsonrpc
@@ -163,7 +163,7 @@ def _all_events(exchange: HttpExchange, stream: Stream, ids: bool) -> web.Respon
 
 
 def _priming(exchange: HttpExchange, stream: Stream, ids: bool) -> bytes:
-    if not (ids and isinstance(exchange.session, StreamSession) and exchange.session.primed):
+    if not (ids and exchange.client and is_primed(exchange.client)):
         return b""
     return sse.priming(stream.prime())
 

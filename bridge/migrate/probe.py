@@ -13,7 +13,7 @@ from typing import Literal
 from yarl import URL
 
 from bridge import logs
-from bridge.core.base.caller import AUTH_HEADERS, NO_CREDENTIALS, Caller
+from bridge.core.base.caller import AUTH_HEADERS, NO_CREDENTIALS
 from bridge.core.link.setup import Greeting
 from bridge.core.status import health
 from bridge.errors import Failure, UsageError
@@ -151,8 +151,8 @@ async def _examine(bridge: Bridge, question: Question, transport: str) -> Answer
     assert client is not None
     cause = ""
     try:
-        async with borrowed(bridge.driver, mount, mount.pool.loan(Caller(local=True))) as lane:
-            greeting: Greeting = await bridge.driver.wait(partial(lane.conversation.greet, NO_CREDENTIALS))
+        with borrowed(bridge.driver, mount) as pooled:
+            greeting: Greeting = await bridge.driver.wait(partial(pooled.conversation.greet, NO_CREDENTIALS))
         remark = "the bridge needs this shell's proxy variables" if client.proxy else ""
         answer = Answer(remark=remark, address=question.address, server_name=greeting.name)
     except Failure as failure:

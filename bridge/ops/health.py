@@ -13,7 +13,7 @@ async def health(bridge: Bridge) -> web.Response:
         {
             "status": "ok",
             "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
-            "activeClients": sum(len(mount.registry.sessions) for mount in bridge.mounts.values()),
+            "activeClients": sum(len(mount.clients.by_id) for mount in bridge.mounts.values()),
             "transport": "streamable-http",
             **({"replica": bridge.store.id} if bridge.store.shared else {}),
         }

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from bridge.core.base.caller import Caller
+from bridge.core.clients.client import Client, Presence
 from bridge.core.mount import Mount
-from bridge.core.sessions.session import Presence, Session
-from bridge.core.status.clients import OLD_TRANSPORT, SESSIONLESS, Client, ClientKey
+from bridge.core.status.clients import OLD_TRANSPORT, SESSIONLESS, ClientKey, Summary
 from bridge.core.status.failures import FailedCall
-from bridge.core.status.tally import HARMLESS
 from bridge.errors import Failure
 from bridge.ops import upstreams
 from bridge.ops.upstreams import timestamp
@@ -25,7 +24,6 @@ Row = dict[str, Any]
 
 DEFAULT_LIMIT = 1000
 _MAX_SEARCH = 200
-_MAX_LAST_ERRORS = 20
 _PACE = 250  # items between two turns of the loop, so that a long list holds up no call
 _WITHHELD = "the server's words need --admin-token"
 
@@ -61,7 +59,6 @@ class _Listing:
         self._counts: dict[str, dict[str, int]] = {}
         # What the sessions show of their programs, by upstream.
         self._presence: dict[tuple[str, ClientKey], Presence] = {}
-        self._programs: dict[tuple[str, ClientKey], str] = {}
         self._on_old = Counter[tuple[str, str]]()
         self._on_old_in_all = Counter[str]()
 
@@ -71,10 +68,9 @@ class _Listing:
         clients, old_clients = await self._clients()
         failures = await self._failures()
         # One that a reload had retired may have finished by its turn.
-        described = [await self._upstream(each, failures) for each in self._mounts if each.upstream in bridge.servers]
+        described = [await self._upstream(each) for each in self._mounts if each.upstream in bridge.servers]
         return {
             "activeSessions": sessions,
-            "total": self._counts["activeSessions"]["total"],
             "oldClients": old_clients,
             "clients": clients,
             "failures": [*map(self._failure, failures[: self._limit])],
@@ -101,54 +97,50 @@ class _Listing:
     # Who is here.
 
     async def _sessions(self) -> list[Row]:
-        every = [session for mount in self._mounts for session in mount.registry.sessions.values()]
+        every = [session for mount in self._mounts for session in mount.clients.by_id.values()]
         found = []
         gone = 0
         async for part in _paced(every):
             for session in part:
                 presence = session.presence
                 label = session.upstream.label
-                key = label, session.client
-                program = _program(session)
+                key = label, session.summary_key
                 gone += presence == "gone"
                 if presence == "here" or self._presence.get(key, "gone") == "gone":
                     self._presence[key] = presence
-                if program:
-                    self._programs[key] = program
                 if session.transport == OLD_TRANSPORT:
-                    self._on_old[label, session.client_name] += 1
+                    self._on_old[label, session.program] += 1
                     self._on_old_in_all[label] += 1
-                if self._matches(label, *session.client, session.name, session.caller.user, program):
+                if self._matches(label, *session.summary_key, session.name, session.caller.user):
                     found.append(session)
         self._counts["activeSessions"] = {"total": len(every), "matching": len(found), "gone": gone}
         return [*map(self._session, heapq.nlargest(self._limit, found, key=lambda session: session.last_used))]
 
-    def _session(self, session: Session) -> Row:
+    def _session(self, session: Client[Any]) -> Row:
         return {
             "id": session.name,
             "upstream": session.upstream.label,
-            "client": session.client_name,
+            "client": session.program,
             "user": session.caller.user,
-            "program": _program(session),
             "presence": session.presence,
             "revision": session.revision,
             "transport": session.transport,
             "createdAt": timestamp(session.created),
             "lastUsed": self._moment(session.last_used),
-            "callsInFlight": session.calls_in_flight,
+            "callsInFlight": len(session.audience.calls),
         }
 
     async def _clients(self) -> tuple[list[Row], list[Row]]:
         """All programs, and those that are on /sse or have been."""
         lists = {mount.upstream.label: mount.status.clients for mount in self._mounts}
-        found: list[tuple[str, Client]] = []
+        found: list[tuple[str, Summary]] = []
         old_seen: dict[tuple[str, str], float] = {}
         total = 0
         for label, clients in lists.items():
             async for part in _paced(clients.known):
                 total += len(part)
                 for client in part:
-                    if self._matches(label, *client.key, self._programs.get((label, client.key), "")):
+                    if self._matches(label, *client.key):
                         found.append((label, client))
                     if client.transport == OLD_TRANSPORT:
                         old_seen[label, client.name] = max(client.last_seen, old_seen.get((label, client.name), 0))
@@ -157,7 +149,7 @@ class _Listing:
         latest = heapq.nlargest(self._limit, found, key=lambda pair: pair[1].last_seen)
         return [self._client(*pair) for pair in latest], await self._old_clients(old_seen)
 
-    def _client(self, label: str, client: Client) -> Row:
+    def _client(self, label: str, client: Summary) -> Row:
         failure = client.last_failure
         without_session = "unknown" if client.transport in (SESSIONLESS, "") else "gone"
         return {
@@ -165,7 +157,6 @@ class _Listing:
             "upstream": label,
             "transport": client.transport,
             "revision": client.revision,
-            "program": self._programs.get((label, client.key), ""),
             "presence": self._presence.get((label, client.key), without_session),
             "calls": client.calls,
             "errors": client.errors,
@@ -216,22 +207,9 @@ class _Listing:
             "headers": dict(failure.logged),
         }
 
-    def _last_errors(self, label: str, failures: list[FailedCall]) -> list[Row]:
-        """Those that are no tool's own and no cancel, with equal ones merged."""
-        merged: dict[tuple[str, ...], Row] = {}
-        for each in failures:
-            if each.upstream == label and each.outcome not in HARMLESS:
-                key = each.client, each.method, each.outcome, self._told(each)[0]
-                if key not in merged and len(merged) < _MAX_LAST_ERRORS:
-                    row = dict(zip(("client", "method", "reason", "error"), key, strict=True))
-                    merged[key] = {**row, "time": timestamp(each.time), "count": 0}
-                if key in merged:
-                    merged[key]["count"] += 1
-        return list(merged.values())
-
     # What they can call.
 
-    async def _upstream(self, mount: Mount, failures: list[FailedCall]) -> Row:
+    async def _upstream(self, mount: Mount) -> Row:
         label = mount.upstream.label
         described = upstreams.describe(self._bridge, mount, self._on_old_in_all[label])
         tools = mount.status.tools.tools
@@ -242,9 +220,4 @@ class _Listing:
             "tools": None if tools is None else found,
             "toolsTotal": len(tools or ()),
             "toolsComplete": complete,
-            "lastErrors": self._last_errors(label, failures),
         }
-
-
-def _program(session: Session) -> str:
-    return session.caller.process.program if session.caller.process else ""

@@ -47,7 +47,7 @@ class _Collector:
                 buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(latencies.counts), strict=True)
                 latency.add_metric([name, *key], list(buckets), latencies.seconds)
             transports = Counter(dict.fromkeys(TRANSPORTS, 0))
-            transports.update(session.transport for session in mount.registry.sessions.values())
+            transports.update(client.transport for client in mount.clients.by_id.values())
             for family, counts in ((refusals, tally.refusals), (drops, tally.drops), (sessions, transports)):
                 for label, count in counts.items():
                     family.add_metric([name, label], count)

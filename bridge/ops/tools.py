@@ -14,6 +14,6 @@ from bridge.runtime.bridge import Bridge, borrowed
 async def tools(bridge: Bridge, mount: Mount, _: web.Request, caller: Caller) -> web.Response:
     if bridge.process.draining or mount.retired:
         raise shutting_down()
-    async with borrowed(bridge.driver, mount, mount.pool.loan(caller)) as lane:
-        listed: bytes = await bridge.driver.wait(partial(list_all, "tools", lane.conversation, caller.credentials))
+    with borrowed(bridge.driver, mount, caller) as pooled:
+        listed: bytes = await bridge.driver.wait(partial(list_all, "tools", pooled.conversation, caller.credentials))
     return web.json_response(body=b'{"tools":%b}' % listed)

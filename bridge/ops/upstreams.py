@@ -37,7 +37,6 @@ def describe(bridge: Bridge, mount: Mount, on_old_transport: int) -> dict[str, o
         "error": health.error or None,
         "fix": health.fix or None,
         "connections": mount.dialer.connected,
-        "pooledChannels": len(mount.pool.lanes),
         "calls": calls,
         "errors": errors,
         "toolErrors": tally.outcomes["tool_error"],

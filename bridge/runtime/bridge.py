@@ -2,19 +2,23 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
+from typing import Any
 
 from bridge.cluster.store import Store
+from bridge.core.base.caller import Caller
 from bridge.core.base.process import Process
 from bridge.core.base.upstream import Upstream
+from bridge.core.clients.client import Client, Write
+from bridge.core.clients.pool import Pooled
 from bridge.core.limits.limits import Limits
 from bridge.core.link.dialer import Dialer
+from bridge.core.link.setup import OWN_PARAMS
 from bridge.core.mount import Mount
-from bridge.core.pool.loan import Loan, PooledLane
-from bridge.core.sessions.session import Session, Write
-from bridge.core.status.clients import Clients
+from bridge.core.status.clients import Summaries
 from bridge.core.status.failures import Failures
 from bridge.core.status.status import Observer, Status
 from bridge.core.status.tally import MARK_SECONDS
@@ -23,7 +27,6 @@ from bridge.errors import UsageError
 from bridge.runtime import tracing
 from bridge.runtime.access_log import AccessLog
 from bridge.runtime.logins import Logins
-from bridge.runtime.processes import Processes
 from bridge.settings import Settings, changed
 from bridge.tasks import wait_while
 from bridge.upstream import network
@@ -33,6 +36,7 @@ from bridge.upstream.server import Server, server_for
 
 # A replica that drains stays up this long at least, so that the others hear of it.
 _LINGER_SECONDS = 1.5
+_THE_BRIDGE = Caller(local=True)
 # When one of these changes, an upstream's sessions and connections cannot be kept.
 _IDENTITY = (
     "url",
@@ -53,14 +57,13 @@ class Bridge:
         self.settings = settings
         by_name = settings.by_upstream()
         self.store = _store(settings)
-        self.process = Process(self.store.id, settings.replica_name)
+        self.process = Process(self.store.id, settings.replica_name, keeps_records=self.store.keeps_records)
         self.limits = Limits(settings, self.process.clock)
         self.driver = Driver(self.process)
-        self.driver.handle({Write: self.store.write})
+        self.driver.handle({Write: self._write})
         self.servers: dict[Upstream, Server] = {}
         self.mounts: dict[str, Mount] = {}
         self.retired: list[Mount] = []  # by a reload. Each stays until its calls have ended
-        self.processes = Processes(self._processes_ended)
         self.logins = Logins(self.driver, attended=attended)
         self.failures = Failures()
         self._attended = attended
@@ -73,7 +76,7 @@ class Bridge:
 
     def _new_server(self, name: str, settings: Settings, trust: network.Trust) -> Server:
         upstream = Upstream(name, settings, self.process.clock)
-        clients = self.mounts[name].status.clients if name in self.mounts else Clients(upstream.clock)
+        clients = self.mounts[name].status.clients if name in self.mounts else Summaries(upstream.clock)
         dialer = Dialer(self.process, self.limits, upstream, Status(upstream, self._observers, self.failures, clients))
         return server_for(dialer, self.driver, trust)
 
@@ -133,8 +136,8 @@ class Bridge:
 
         def busy() -> bool:
             with self.driver:
-                mount.registry.end_idle("its upstream was removed or replaced")
-            return mount.busy or bool(mount.registry.sessions)
+                mount.clients.end_idle("its upstream was removed or replaced")
+            return mount.busy or bool(mount.clients.by_id)
 
         await wait_while(busy, self.settings.drain_timeout)
         with self.driver:
@@ -150,18 +153,17 @@ class Bridge:
     def all_mounts(self) -> list[Mount]:
         return [*self.mounts.values(), *self.retired]
 
-    def sessions(self) -> Iterator[Session]:
-        return (session for mount in self.all_mounts for session in mount.registry.sessions.values())
+    def clients(self) -> Iterator[Client[Any]]:
+        return (client for mount in self.all_mounts for client in mount.clients.by_id.values())
 
     async def start(self) -> None:
         for server in self.servers.values():
             server.start()
         with self.driver:
             self._mark_time()
-        await self.store.start(self.sessions, self._let_go)
+        await self.store.start(self.clients, self._let_go)
 
     async def close(self) -> None:
-        await self.processes.close()
         await self.store.close()
         await self._executor.close()
         await self.logins.close(server.client for server in self.servers.values() if server.client)
@@ -183,7 +185,7 @@ class Bridge:
         def busy() -> bool:
             with self.driver:
                 for mount in self.mounts.values() if self.store.shared else ():
-                    mount.registry.release_idle()
+                    mount.clients.release_idle()
             lingering = loop.time() < began + _LINGER_SECONDS and self.store.any_peer() is not None
             return lingering or any(mount.busy for mount in self.all_mounts)
 
@@ -214,14 +216,21 @@ class Bridge:
         finally:
             self.store.end_relays()
 
-    def _let_go(self, session: Session) -> None:
-        with self.driver:
-            session.end("another replica has adopted it", None)
+    def _write(self, order: Write) -> None:
+        def written(done: Callable[[], object]) -> None:
+            with self.driver:
+                done()
 
-    def _processes_ended(self, processes: Sequence[Hashable]) -> None:
+        self.store.write(
+            order.client,
+            order.action,
+            order.done and partial(self.driver.loop.call_soon, written, order.done),
+            durable=order.durable,
+        )
+
+    def _let_go(self, client: Client[Any]) -> None:
         with self.driver:
-            for mount in self.all_mounts:
-                mount.processes_ended(processes)
+            client.end("another replica has adopted it", None)
 
     def _mark_time(self) -> None:
         for mount in self.all_mounts:
@@ -229,14 +238,18 @@ class Bridge:
         self.process.clock.after(MARK_SECONDS, self._mark_time)
 
 
-@asynccontextmanager
-async def borrowed(driver: Driver, mount: Mount, loan: Loan) -> AsyncIterator[PooledLane]:
-    """A lane of the pool, for work of the bridge's own."""
+@contextmanager
+def borrowed(
+    driver: Driver, mount: Mount, caller: Caller = _THE_BRIDGE, initialize_params: bytes = OWN_PARAMS
+) -> Iterator[Pooled]:
+    """A client of the pool, for work that gets no logs or questions. Raises Failure."""
+    with driver:
+        client = mount.clients.pool.borrow(caller, initialize_params)
     try:
-        yield await driver.wait(lambda granted: mount.pool.borrow(loan, granted))
+        yield client
     finally:
         with driver:
-            mount.pool.give_back(loan)
+            mount.clients.pool.give_back(client)
 
 
 def _tokens_while_draining(own: Settings, successor: Settings | None, revoked: set[str]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -10,11 +11,12 @@ from aiohttp import web
 from bridge.cluster import relay
 from bridge.cluster.owners import Search, check_owner, unknown_session
 from bridge.core.base.caller import Caller
-from bridge.core.sessions.session import Session
+from bridge.core.clients.client import Client
 from bridge.core.status.clients import OLD_TRANSPORT, STREAMABLE
 from bridge.errors import Failure, shutting_down
 from bridge.http_exchange import HttpExchange
 from bridge.runtime.bridge import Bridge
+from bridge.wire.stateless import Profile
 
 _RETIRED = "the upstream has been removed or replaced"
 
@@ -22,15 +24,16 @@ Serve = Callable[[HttpExchange], Awaitable[web.StreamResponse]]
 
 
 class Claim(msgspec.Struct):
-    """What a front has made of a request. One that names neither a session nor a parked call is new work."""
+    """What a front has made of a request. One that names neither a client nor a parked call is new work."""
 
     serve: Serve
     # Says what the client gets for a failure that is no fault of its own, where an HTTP error will not do.
     passing_failure: Callable[[HttpExchange, Failure], web.Response] | None = None
-    session_id: str = ""
+    client_id: str = ""
     transport: str = STREAMABLE
     parked: str = ""  # a `requestState`
-    opens: bytes = b""  # the params of `initialize`, if the session is to be opened where it is unknown
+    use_key: str = ""  # these two are for a client that has chosen its ID
+    opens: Profile | None = None  # it is to be opened if nobody has it
 
 
 class Gate:
@@ -48,43 +51,43 @@ class Gate:
     async def admit(self, exchange: HttpExchange, claim: Claim) -> web.StreamResponse | None:
         """None if the request is to be served here; else the response of the replica that served it."""
         for mount in self._retired:
-            if mount.prefix == exchange.mount.prefix and mount.holds(claim.session_id, claim.parked):
+            if mount.prefix == exchange.mount.prefix and mount.holds(claim.client_id, claim.parked):
                 exchange.move_to(mount)
-        if exchange.mount.retired and not exchange.mount.holds(claim.session_id, claim.parked):
-            raise unknown_session() if claim.session_id and not claim.opens else shutting_down(_RETIRED)
-        session = exchange.mount.registry.sessions.get(claim.session_id)
-        maybe_elsewhere = claim.parked or (claim.session_id and not (session and self._store.holds_lease))
+        if exchange.mount.retired and not exchange.mount.holds(claim.client_id, claim.parked):
+            raise unknown_session() if claim.client_id and not claim.opens else shutting_down(_RETIRED)
+        client = exchange.mount.clients.by_id.get(claim.client_id)
+        maybe_elsewhere = claim.parked or (claim.client_id and not (client and self._store.holds_lease))
         if maybe_elsewhere or self._process.draining:
             found = await self._search(exchange, claim)
             if isinstance(found, web.StreamResponse):
                 return found
-            session = found
-        if session is None:
+            client = found
+        if client is None:
             return None
         caller = exchange.caller
-        check_owner(caller, claim.session_id, session.binding, session.transport == claim.transport)
-        if session.transport == OLD_TRANSPORT:  # where the query that counts is that of the stream's URL
-            caller = caller.with_query(session.caller.credentials.query)
+        check_owner(caller, claim.client_id, client.access.binding, client.transport == claim.transport)
+        if client.transport == OLD_TRANSPORT:  # where the query that counts is that of the stream's URL
+            caller = caller.with_query(client.caller.credentials.query)
             exchange.identify(caller)
-        exchange.join(session)
-        if not session.trusts(caller.credentials, exchange.messages):
-            await exchange.driver.wait(partial(session.check_credentials, caller.credentials, exchange.messages))
-        leaving = exchange.mount.retired or (self._process.draining and not (self._store.shared and session.movable))
+        exchange.join(client)
+        if not client.access.trusts(client.conversation, caller.credentials, exchange.messages):
+            await exchange.driver.wait(partial(client.check_credentials, caller, exchange.messages))
+        leaving = exchange.mount.retired or (self._process.draining and not (self._store.shared and client.movable))
         # An answer gets in, with whatever shares its batch, because a call may need it to end.
         if leaving and exchange.requests and len(exchange.requests) == len(exchange.messages) and not claim.parked:
             raise shutting_down(_RETIRED) if exchange.mount.retired else shutting_down()
         return None
 
-    async def _search(self, exchange: HttpExchange, claim: Claim) -> Session | web.StreamResponse | None:
+    async def _search(self, exchange: HttpExchange, claim: Claim) -> Client[Any] | web.StreamResponse | None:
         relayed = relay.HEADER in exchange.request.headers
         search = Search(self._store, exchange, None if relayed else partial(relay.forward, self._store, exchange))
         has_end = any(message.method != "subscriptions/listen" for message in exchange.messages)
         with self._store.passing_on() if has_end else nullcontext():
             if claim.parked:
                 response = await search.at_maker(claim.parked)
-                return exchange.mount.registry.sessions.get(claim.session_id) if response is None else response
-            if claim.session_id:
-                return await search.find(claim.session_id, claim.opens)
+                return exchange.mount.clients.by_id.get(claim.client_id) if response is None else response
+            if claim.client_id:
+                return await search.find(claim.client_id, claim.use_key, claim.opens)
             if claim.transport == OLD_TRANSPORT:  # its session would end with this process, which relays the stream
                 raise shutting_down()
             return await search.hand_over()

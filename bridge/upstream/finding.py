@@ -114,7 +114,7 @@ class FindingLink:
         if not self._link and await self._offer(send, own):
             return
         if self._refusal and (beside := urls.mcp_beside(own)):
-            await asyncio.sleep(min(_SECOND_LOOK_SECONDS, self._upstream.handshake_wait[0] / 4))
+            await asyncio.sleep(min(_SECOND_LOOK_SECONDS, self._upstream.settings.handshake_timeout / 4))
             await self._get(None)
             if self._refusal and await self._offer(send, beside):
                 return

@@ -15,12 +15,12 @@ class Role(Enum):
 
 # Servers differ in what they answer for a connection that they have forgotten, so many of these may mean GONE.
 _OF_A_MESSAGE = {
-    400: Kind.GONE | Kind.PERSONAL,
+    400: Kind.GONE | Kind.DISOWNED | Kind.PERSONAL,
     401: Kind.GONE,
     403: Kind.PERSONAL,  # it may be about one tool, or its arguments
-    404: Kind.GONE | Kind.UNSENT | Kind.MISPLACED,
+    404: Kind.GONE | Kind.DISOWNED | Kind.MISPLACED,
     405: Kind.MISPLACED,
-    410: Kind.GONE | Kind.UNSENT,
+    410: Kind.GONE | Kind.DISOWNED,
     429: Kind.BUSY | Kind.PERSONAL,
     500: Kind.GONE | Kind.BUSY | Kind.PERSONAL,
     502: Kind.GONE | Kind.BUSY | Kind.AWAY | Kind.UNCONFIRMED,
@@ -34,8 +34,8 @@ _OF_A_STREAM = {
     500: Kind.BUSY | Kind.PERSONAL,
     **dict.fromkeys((502, 503, 504), Kind.AWAY),  # a proxy says these to everyone while the server is away
 }
-# Only a 404 proves that a message was not accepted, and a 401 is never about the session.
-_OF_AN_EXCHANGE = {**_OF_A_MESSAGE, 401: Kind.NONE, 410: Kind.GONE}
+# A 401 is never about the session.
+_OF_AN_EXCHANGE = {**_OF_A_MESSAGE, 401: Kind.NONE}
 _TABLES = {Role.OPENING: _OF_A_STREAM, Role.MESSAGE: _OF_A_MESSAGE, Role.EXCHANGE: _OF_AN_EXCHANGE}
 
 

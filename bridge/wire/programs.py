@@ -7,8 +7,6 @@ from bridge.wire.message import Message
 
 
 class Program(NamedTuple):
-    # It speaks 2026-07-28 and older revisions, but keeps no cookies. So only a session gives it its own connection.
-    needs_session: bool = False
     # It reports an error for an event that has an id and no data.
     chokes_on_priming: bool = False
     # It cancels an elicitation whose schema has more than _FORM_MEMBERS, such as the `title` that Python servers write.
@@ -19,9 +17,9 @@ class Program(NamedTuple):
 
 _FORM_MEMBERS = ("$schema", "type", "properties", "required")
 _KNOWN = {
-    "claude-code": Program(needs_session=True, hasty=True),
-    "codex-mcp-client": Program(needs_session=True, strict_about_forms=True, hasty=True),
-    "ai-sdk-mcp-client": Program(needs_session=True, chokes_on_priming=True),
+    "claude-code": Program(hasty=True),
+    "codex-mcp-client": Program(strict_about_forms=True, hasty=True),
+    "ai-sdk-mcp-client": Program(chokes_on_priming=True),
 }
 ORDINARY = Program()
 

@@ -27,6 +27,7 @@ _OWN_PARAMS = frozenset({"_meta", "inputResponses", "requestState"})
 _CACHEABLE = revisions.LISTS | {"resources/read", "server/discover"}
 # What a server may ask a client, and the capability that the client must have declared.
 QUESTIONS = {"sampling/createMessage": "sampling", "elicitation/create": "elicitation", "roots/list": "roots"}
+SUPPORTED = (revisions.STATELESS, *revisions.HANDSHAKE_REVISIONS[:0:-1])
 _NO_INFO = b'{"name":"unknown","version":"0"}'
 _MAX_PROFILE = (1 << 18) - 100  # with its envelope, it must fit in a handshake
 
@@ -38,7 +39,6 @@ class Profile(NamedTuple):
     capabilities: dict[str, Any]
     can_be_asked: bool
     name: str
-    info: int  # a hash of all of its `clientInfo`
     program: programs.Program
 
 
@@ -57,11 +57,11 @@ def selects(header: str, messages: list[Message]) -> bool:
     return any(VERSION in message.meta or CAPABILITIES in message.meta for message in messages)
 
 
-def check_version(header: str, supported: tuple[str, ...]) -> None:
+def check_version(header: str) -> None:
     if header != revisions.STATELESS:
         text = f"a request without a session must be of revision {revisions.STATELESS}"
         requested = header[:64].encode(errors="replace").decode()
-        raise Failure("unsupported_version", text, supported=supported, requested=requested)
+        raise Failure("unsupported_version", text, supported=SUPPORTED, requested=requested)
 
 
 def check_headers(headers: Mapping[str, str], version: str, message: Message) -> None:
@@ -76,10 +76,10 @@ def check_headers(headers: Mapping[str, str], version: str, message: Message) ->
         raise _mismatch("Mcp-Name", f"params.{key}")
 
 
-def validate(message: Message, version: str, supported: tuple[str, ...]) -> Profile:
+def validate(message: Message, version: str) -> Profile:
     """Checks the revision that a request is said to be of, and then its `_meta`."""
     meta = message.meta
-    check_version(version, supported)
+    check_version(version)
     if not rawjson.text(meta.get(VERSION)) or not rawjson.is_object(meta.get(CAPABILITIES)):
         raise Failure("invalid_params", f"params._meta needs {VERSION} and {CAPABILITIES}")
     if message.method in revisions.REMOVED:
@@ -111,7 +111,7 @@ def _profile(info: bytes, capabilities: bytes) -> Profile:
     params = {"protocolVersion": revisions.NEWEST_HANDSHAKE, "capabilities": Raw(capabilities), "clientInfo": Raw(info)}
     can_be_asked = any(isinstance(declared.get(name), dict) for name in QUESTIONS.values())
     name = client_name(Raw(info))
-    return Profile(rawjson.encode(params), declared, can_be_asked, name, hash(info), programs.named(name))
+    return Profile(rawjson.encode(params), declared, can_be_asked, name, programs.named(name))
 
 
 def _mismatch(header: str, source: str) -> Failure:

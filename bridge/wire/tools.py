@@ -10,6 +10,7 @@ from msgspec import Raw
 from bridge.errors import Failure
 from bridge.wire import rawjson
 from bridge.wire.large import SLICE
+from bridge.wire.message import Message, Outcome
 from bridge.wire.stateless import header_value
 
 PARAM_HEADER = "mcp-param-"
@@ -132,3 +133,12 @@ def _repeats(header: str | None, argument: object) -> bool:
         return given == (argument if isinstance(argument, str) else str(argument).lower())
     number = rawjson.value((given or "").encode())
     return not isinstance(number, bool) and number == argument
+
+
+def for_model(request: Message, failure: Failure) -> Outcome:
+    """A model reads a tool's result, and often not an error. A call that asks for a task cannot take a result."""
+    if failure.reason != "state_lost" or "task" in request.params:
+        return failure
+    content = [{"type": "text", "text": str(failure)}]
+    result = {"content": content, "isError": True, "_meta": {"mcp-sse-bridge/reason": failure.reason}}
+    return Message(rawjson.members(rawjson.encode({"result": result})))

@@ -260,6 +260,6 @@ async def test_chaos(spawn, embed, tmp_path, capsys, upstream):
     with suppress(TimeoutError):
         await until(lambda: resources() == at_first)
     assert resources() == at_first
-    assert (bridge.mount.pool.groups, bridge.mount.registry.sessions) == ({}, {})
+    assert (bridge.mount.pool.groups, bridge.mount.clients.by_id) == ({}, {})
     for cutter in (before, behind):
         cutter.server.close()

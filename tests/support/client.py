@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import uuid
+
+from bridge.core.calls.server_state import PAUSE_SECONDS
 
 ACCEPT = "application/json, text/event-stream"
 
@@ -104,6 +107,12 @@ class Client:
         assert "result" in response, response
         return response["result"]
 
+    async def is_told_of_lost_state(self):
+        """Afterwards its tool calls run again."""
+        response = await self.ask(tool("count"))
+        assert is_state_lost(response), response
+        await after_the_refusals()
+
     async def initialize(self, **options):
         reply = await self.post(hello(**options))
         self.greeting = await reply.next()
@@ -123,11 +132,31 @@ META = "io.modelcontextprotocol/"
 ASKABLE = {"elicitation": {}, "sampling": {}, "roots": {}}
 
 
-class Modern(Client):
-    """Adds what revision 2026-07-28 wants on each request, unless the test says otherwise."""
+def own_url(url, client_id=None):
+    """The URL of one client of 2026-07-28, at the bridge's /mcp in `url`."""
+    path, mark, query = url.partition("?")
+    return f"{path}/client/{client_id or uuid.uuid4()}{mark}{query}"
 
-    def __init__(self, http, url, headers=None, capabilities=ASKABLE, name="modern"):
-        super().__init__(http, url, headers)
+
+def is_state_lost(message):
+    return message.get("result", {}).get("_meta", {}).get("mcp-sse-bridge/reason") == "state_lost"
+
+
+async def after_the_refusals():
+    """Once a client has been told of lost state, its tool calls are refused until it pauses."""
+    await asyncio.sleep(PAUSE_SECONDS + 0.1)
+
+
+class Modern(Client):
+    """Adds what revision 2026-07-28 wants on each request, unless the test says otherwise.
+
+    It has a URL of its own under `url`, unless it is `nameless`. If it `discovers`, it does so before its first tool
+    call, which a bridge that keeps no records would otherwise refuse.
+    """
+
+    def __init__(self, http, url, headers=None, capabilities=ASKABLE, name="modern", nameless=False, discovers=False):
+        super().__init__(http, url if nameless else own_url(url), headers)
+        self._discovers, self._discovery = discovers, None
         self.meta = {
             META + "protocolVersion": "2026-07-28",
             META + "clientInfo": {"name": name, "version": "1"},
@@ -135,13 +164,14 @@ class Modern(Client):
         }
 
     async def discover(self):
-        """From now on it sends the bridge's cookie back."""
-        reply = await self.post(request("server/discover"))
-        assert "result" in await reply.next()
-        self.headers["Cookie"] = reply.headers["Set-Cookie"].partition(";")[0]
+        self._discovers = False
+        assert "result" in await self.ask(request("server/discover"))
         return self
 
     async def post(self, message, headers=None):
+        if self._discovers and message["method"] == "tools/call":
+            self._discovery = self._discovery or asyncio.ensure_future(self.ask(request("server/discover")))
+            await asyncio.shield(self._discovery)
         params = message.get("params", {})
         meta = {key: value for key, value in {**self.meta, **params.get("_meta", {})}.items() if value is not None}
         mirrored = {

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
-from bridge.core.base.local import LocalClient
-
 Headers = tuple[tuple[str, str], ...]
 
 AUTH_HEADERS = ("Authorization", "X-API-Key")
@@ -90,8 +88,6 @@ class Caller(Struct, frozen=True):
     credentials: Credentials = NO_CREDENTIALS
     address: str = ""
     local: bool = False
-    cookie: str = ""  # the bridge's own, which tells one client from the principal's others
-    process: LocalClient | None = None  # if it is local, and known by its process
     expires: float = math.inf  # the time of day at which its proof of who it is runs out
     user: str = ""  # the subject of its JWT
     logged: Headers = ()  # its values of --log-header

@@ -14,7 +14,8 @@ _NO_REPLICA_ID = "0" * 16  # without a shared store. A name stands between two d
 class Process:
     """One for all upstreams. Whoever drives the core carries out `orders`: see `link.connection` and `Write`."""
 
-    def __init__(self, replica_id: str = "", replica_name: str | None = None) -> None:
+    def __init__(self, replica_id: str = "", replica_name: str | None = None, *, keeps_records: bool = False) -> None:
+        self.keeps_records = keeps_records  # of clients, where a later process can find them
         self.clock = Clock()
         self.orders: deque[object] = deque()
         self.leaving = False  # its probes fail

@@ -11,9 +11,6 @@ from bridge.settings import Settings
 from bridge.wire import urls
 from bridge.wire.tool_filter import ToolFilter
 
-# As long as clients wait. Some servers start a process for each connection.
-_HANDSHAKE_SECONDS = 60.0
-
 
 class Upstream:
     """Its name, its address, the settings in force, and the clock that their times count on."""
@@ -23,8 +20,9 @@ class Upstream:
         self.label = settings.label_of(name)
         self.configure(settings)
         self.clock = clock
-        self.shares_lanes = settings.sharing in ("all", "single")  # between callers that have no session
+        self.shares_connections = settings.sharing in ("all", "single")  # between callers that have no session
         self.server_name = ""  # as it last called itself
+        self.keeps_state: bool | None = None  # in a connection, by its last handshake
         self.mark = secrets.token_hex(8)  # by which the bridge knows a request of its own for this upstream
         if settings.command:
             self.url = URL()
@@ -46,6 +44,9 @@ class Upstream:
     def introduced_itself(self, name: str) -> None:
         self.server_name = name
 
+    def connected(self, *, keeps_state: bool) -> None:
+        self.keeps_state = keeps_state
+
     @property
     def max_connections(self) -> int:
         settings = self.settings
@@ -54,14 +55,6 @@ class Upstream:
     def reach_through(self, proxy: str) -> None:
         """What seems to be the server's answer may then be the proxy's."""
         self._in_errors = f"{self.shown}, through the proxy {proxy},"
-
-    @property
-    def handshake_wait(self) -> tuple[float, str]:
-        """How long `initialize` may take, and the flag that says so."""
-        settings = self.settings
-        if settings.handshake_timeout is None and settings.connect_timeout != Settings.connect_timeout:
-            return settings.connect_timeout, "--connect-timeout"
-        return settings.handshake_timeout or _HANDSHAKE_SECONDS, "--handshake-timeout"
 
     def failure(self, reason: str, what: str, **details: Any) -> Failure:
         return Failure(reason, f"upstream {self._in_errors} {what}", **details)

@@ -12,6 +12,7 @@ from bridge.core.base.plain import Plain
 from bridge.core.base.process import ignore
 from bridge.core.base.upstream import Upstream
 from bridge.core.calls import recovery
+from bridge.core.calls.server_state import ServerState
 from bridge.core.link.connection import Connection
 from bridge.core.link.inquiry import Inquiry
 from bridge.core.link.liveness import VERDICT_SECONDS, Liveness, is_suspicious
@@ -111,6 +112,9 @@ class Call(Plain):
     id: int = 0  # towards the server
     progress_id: int = 0  # its progress token there
 
+    server_state: ServerState | None = None  # its client's, if it calls a tool
+    came_at: float = 0.0
+
     _origin: Origin | None = None
     _trace: dict[str, str] | None = None
     _on_wait: "Callable[[Call], None]" = ignore
@@ -133,6 +137,7 @@ class Call(Plain):
     def __post_init__(self) -> None:
         self.message = message = mend.from_client(self.message, self._status.mended)
         self.token = message.progress_token
+        self.came_at = self._upstream.clock.now
         if self.goal is RESPONSE and message.method.startswith("notifications/"):
             self._status.mended("a client's notification has an id")  # an old Python server would end its stream
             self.goal = ACCEPTANCE
@@ -181,12 +186,13 @@ class Call(Plain):
         """End it, and tell the server if that may have it."""
         if failure.reason in ("cancelled", "upstream_timeout"):
             self._given_up(timed_out=failure.reason != "cancelled")
-        if self.state is not ENDED and self._liveness:
+        if self.state is not ENDED and (connection := self.connection):
+            told = self._upstream.settings.forward_cancel and not connection.failure
             if self.task_id:
-                self._liveness.connection.deliver_request("tasks/cancel", {"taskId": self.task_id}, self.credentials)
-            elif self.may_have_run and self.goal is RESPONSE:
+                connection.deliver_request("tasks/cancel", {"taskId": self.task_id}, self.credentials)
+            elif told and self.may_have_run and self.goal is RESPONSE:
                 notice = notice or Message.of("notifications/cancelled", {"reason": failure.reason})
-                self._liveness.forward_cancel(notice.encode_params(requestId=self.id))
+                connection.deliver(notice.encode_params(requestId=self.id))
         self.end(failure)
 
     def end(self, outcome: Outcome) -> None:
@@ -207,17 +213,24 @@ class Call(Plain):
 
     # From its conversation.
 
-    def start(self, on_wait: Callable[["Call"], None], on_end: Callable[["Call", Outcome], None]) -> None:
+    def start(
+        self,
+        on_wait: Callable[["Call"], None],
+        on_end: Callable[["Call", Outcome], None],
+        server_state: ServerState | None,
+    ) -> None:
         """`on_wait` hears whenever it needs a connection for a second time."""
         settings = self._upstream.settings
         self._move(WAITING)
+        if self.message.method == "tools/call":
+            self.server_state = server_state
         self._on_wait = on_wait
         self._on_end = on_end
         self._started = self._upstream.clock.now
         seconds = settings.request_timeout
         if self.goal is not RESPONSE:
             # A short --request-timeout must not cut off the handshake, whose steps have deadlines of their own.
-            seconds += 2 * settings.connect_timeout + self._upstream.handshake_wait[0]
+            seconds += 2 * settings.connect_timeout + settings.handshake_timeout
         self._allow(seconds)
 
     def queue(self) -> None:
@@ -349,15 +362,21 @@ class Call(Plain):
     def _recover(self) -> None:
         """Its send has failed, or its connection has, or both: send it again if that is safe, and else end it."""
         assert self._liveness is not None
-        loss = self._liveness.connection.failure
+        connection = self._liveness.connection
+        loss = connection.failure
         failure = recovery.cause(self._refusal, loss)
-        unknown = bool(loss) or self.may_have_run
+        not_taken = recovery.was_not_taken(self._refusal, self._liveness.pings_refusal)
+        unknown = not not_taken and (bool(loss) or self.may_have_run)  # else a second try would only be refused again
         if self.task_id:
             self.cancel(recovery.task_was_started(failure))
-        elif self._repeatable and recovery.is_safe_to_repeat(self.message.method, failure, outcome_unknown=unknown):
+            return
+        if not_taken and self.server_state:
+            self.server_state.not_run(connection)
+        if self._repeatable and (not_taken or (unknown and recovery.is_harmless_twice(self.message.method))):
             self._wait_again()
         else:
-            self.cancel(recovery.may_have_run(failure) if self.may_have_run else failure)
+            state_gone = bool(loss) and connection.keeps_state
+            self.cancel(recovery.may_have_run(failure, state_gone=state_gone) if unknown else failure)
 
     def _wait_again(self) -> None:
         """It is to be sent a second time, or to ask for its task's result, by the deadline that it has."""

@@ -11,13 +11,14 @@ from bridge.core.base.process import ignore
 from bridge.core.calls.call import CONNECTION, RESPONSE, WAITING, Call, Callback, Goal
 from bridge.core.calls.line import CLOSED, Line
 from bridge.core.calls.question import Question, Questions
+from bridge.core.calls.server_state import REFUSE, SEND, ServerState
 from bridge.core.limits.budget import Footprint
 from bridge.core.link.connection import READY, Connection, ConnectionState
 from bridge.core.link.dialer import Dialer
 from bridge.core.link.liveness import Liveness, is_suspicious
 from bridge.core.link.send import Confirm, Waiter
 from bridge.core.link.setup import Greeting, Setup, covers
-from bridge.errors import Failure
+from bridge.errors import Failure, state_lost
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions
 from bridge.wire.message import EMPTY_RESULT, Message, Outcome
@@ -41,6 +42,9 @@ class Audience(Protocol):
     def pinned(self) -> bool:
         """The connection must not be evicted, though it may have no call."""
 
+    def rested(self) -> None:
+        """The conversation has no connection, and only a call will get it one."""
+
     def notified(self, message: Message, call: Call | None = None) -> None:
         """`call` is the one that it belongs to, if the link knows."""
 
@@ -54,13 +58,13 @@ class _Nobody:
     """The audience of a conversation that has closed."""
 
     listening = pinned = False
-    notified = questioned = withdrawn = staticmethod(ignore)
+    rested = notified = questioned = withdrawn = staticmethod(ignore)
 
 
 class Conversation:
-    """Owned by a session, or by a lane of the pool. Its line gets it a connection when one is needed.
+    """Owned by a client, whose `server_state` it has. Its line gets it a connection when one is needed.
 
-    `give_up` asks that owner to close it if it is idle, because memory is short. A `hasty` client would not wait long
+    `give_up` asks that client to close it if it is idle, because memory is short. A `hasty` client would not wait long
     for its first connection and its lists.
     """
 
@@ -70,24 +74,28 @@ class Conversation:
         audience: Audience,
         setup: Setup,
         caller: Caller,
+        server_state: ServerState,
         give_up: Callable[[], object],
         *,
-        shared: bool = False,
-        hasty: bool = False,
+        name: str,
+        pooled: bool,
+        shared: bool,
+        hasty: bool,
     ) -> None:
         self.upstream = dialer.upstream
         self.audience = audience
         self.setup = setup
         self.share = caller.share
         self.shared = shared  # by several callers
-        self.name = "pool"  # or that of its session
+        self.pooled = pooled
+        self.name = name
+        self.server_state = server_state
         self.line = Line(dialer, self, caller, hasty=hasty)
         self.calls: dict[Call, None] = {}  # oldest first
         self.questions = Questions(self.upstream, dialer.limits.budget, self.calls, self._withdrawn)
         self._dialer = dialer
         self._clock = dialer.process.clock
-        self._give_up = give_up
-        self._footprint = Footprint(dialer.limits.budget, self.share, setup.size, lambda: self._give_up())
+        self._footprint = Footprint(dialer.limits.budget, self.share, setup.size, give_up)
         self._task_tokens: dict[int, Raw] = {}  # a client's own task reports progress after its call has ended
         self._running: tuple[Call, ...] = ()  # those that count against --max-parallel
 
@@ -98,6 +106,10 @@ class Conversation:
     @property
     def listening(self) -> bool:
         return self.audience.listening
+
+    @property
+    def precious(self) -> bool:
+        return self.server_state.at_stake and self.audience.listening
 
     @property
     def owes_answer(self) -> bool:
@@ -114,10 +126,14 @@ class Conversation:
 
     # From its owner.
 
-    def start(self, call: Call) -> None:
-        call.start(self._send_again, self._ended)
+    def start(self, call: Call, server_state: ServerState | None = None) -> None:
+        """`server_state` is that of the client who makes the call."""
+        call.start(self._send_again, self._ended, server_state)
         self.calls[call] = None
-        self._send(call)
+        if call.server_state and call.server_state.refuses_at_once(self.line.connection):
+            call.end(state_lost())
+        else:
+            self._send(call)
 
     def request(
         self, message: Message, credentials: Credentials, done: Callable[[Outcome], object], goal: Goal = RESPONSE
@@ -149,16 +165,6 @@ class Conversation:
 
         self.questions.answer(question, answer, credentials, delivered)
 
-    def hand_to(self, audience: Audience, give_up: Callable[[], object]) -> None:
-        """It has a new owner, who is asked whatever is still open."""
-        self.audience = audience
-        self._give_up = give_up
-        for question in list(self.questions.open.values()):
-            audience.questioned(question)
-
-    def belongs_to(self, session_name: str) -> None:
-        self.name = session_name
-
     def close(self, failure: Failure) -> None:
         if self.line.state is CLOSED:
             return
@@ -170,7 +176,6 @@ class Conversation:
         self.line.hang_up(failure)
         # Its owner refers to it too, and a cycle would keep all that both hold until the collector next runs.
         self.audience = _Nobody()
-        self._give_up = ignore
         self.questions.close()
 
     # From its line.
@@ -188,6 +193,9 @@ class Conversation:
         for call in list(self.calls):
             call.end_doubt()
 
+    def rested(self) -> None:
+        self.audience.rested()
+
     def _recount(self) -> None:
         if self.line.state is not CLOSED:
             self._footprint.count(self.setup.size, len(self.line.greeting.raw) if self.line.greeting else 0)
@@ -197,7 +205,7 @@ class Conversation:
         for capability, method in revisions.LIST_CHANGES.items():
             if greeting.declares(capability, "listChanged"):
                 self.audience.notified(Message.of(method))
-        if greeting.declares("logging"):
+        if greeting.declares("logging") and self.server_state.at_stake:
             warning = {"level": "warning", "logger": "mcp-sse-bridge", "data": _STATE_LOST}
             self.audience.notified(Message.of("notifications/message", warning))
 
@@ -237,8 +245,13 @@ class Conversation:
         elif method not in revisions.ORDINARY and (outcome := self._own_answer(call)):
             call.end(outcome)
         elif not self.upstream.settings.max_parallel or self._takes_turn(call):
-            call.send(liveness, self._dialer.process.new_id())
-            self._dialer.touch(liveness.connection)
+            state = None if call.task_id else call.server_state  # a call with a task only fetches its result
+            admission = state.admit(liveness.connection, call.came_at, self.send_waiting) if state else SEND
+            if admission is SEND:
+                call.send(liveness, self._dialer.process.new_id())
+                self._dialer.touch(liveness.connection)
+            elif admission is REFUSE:
+                call.end(state_lost())
 
     def _own_answer(self, call: Call) -> Outcome | None:
         assert self.line.greeting is not None

@@ -48,6 +48,10 @@ class Owner(User, Protocol):
 
     def waiting(self) -> list[Call]: ...
 
+    def send_waiting(self) -> None: ...
+
+    def rested(self) -> None: ...
+
     def connected(self, greeting: Greeting, *, again: bool) -> None: ...
 
     def found_alive(self) -> None: ...
@@ -147,7 +151,6 @@ class Line:
         assert liveness is not None
         self._drop_connection(IDLE)
         if previous is not CLOSING:
-            liveness.lost(previous)
             log.warning("connection lost", upstream=self._dialer.upstream.label, cause=str(failure))
             self._dialer.inquiry.lost(failure, with_calls=liveness.connection.has_call)
             steady = self._clock.now - (liveness.connection.opened_at or 0) > _STEADY_SECONDS
@@ -171,6 +174,8 @@ class Line:
     def _move(self, state: LineState) -> None:
         assert state in _MOVES[self.state], (self.state, state)
         self.state = state
+        if state is RESTING:
+            self._owner.rested()
 
     def _reconnect(self) -> bool:
         if wanted := self.state is IDLE and self._owner.listening:

@@ -1,6 +1,6 @@
-"""Whether a call that has failed may be sent again. No tool may run twice."""
+"""Whether a call that has failed may be sent again, and what its client is told if not. No tool may run twice."""
 
-from bridge.errors import Failure, Kind
+from bridge.errors import MAY_HAVE_RUN, STATE_GONE, Failure, Kind
 from bridge.wire import revisions
 
 
@@ -12,13 +12,17 @@ def cause(refusal: Failure | None, loss: Failure | None) -> Failure:
     return failure
 
 
-def is_safe_to_repeat(method: str, failure: Failure, *, outcome_unknown: bool) -> bool:
-    """A read that the server has plainly refused would only be refused again."""
-    return Kind.UNSENT in failure.kind or (method in revisions.READS and outcome_unknown)
+def was_not_taken(refusal: Failure | None, pings_refusal: Failure | None) -> bool:
+    """A refusal alone proves nothing, since a tool may have run and given it. A ping that gets the same one does."""
+    return refusal is not None and (Kind.UNSENT in refusal.kind or refusal.disowns_like(pings_refusal))
 
 
-def may_have_run(failure: Failure) -> Failure:
-    return Failure(failure.reason, f"{failure} The request may or may not have run.", **failure.data)
+def is_harmless_twice(method: str) -> bool:
+    return method in revisions.READS or method in revisions.SETTERS
+
+
+def may_have_run(failure: Failure, *, state_gone: bool) -> Failure:
+    return Failure(failure.reason, f"{failure} {STATE_GONE if state_gone else MAY_HAVE_RUN}", **failure.data)
 
 
 def task_was_started(failure: Failure) -> Failure:

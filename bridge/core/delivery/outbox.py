@@ -12,12 +12,13 @@ from bridge.core.base.clock import Timer
 from bridge.core.base.process import ignore
 from bridge.core.base.upstream import Upstream
 from bridge.core.calls.call import Call
+from bridge.core.calls.conversation import Conversation
 from bridge.core.calls.question import Question
 from bridge.core.delivery.buffer import Buffer
 from bridge.core.delivery.stream import Event, Form, Kind, Reader, Stream, StreamState
 from bridge.core.limits.budget import Budget
 from bridge.core.status.tally import Tally
-from bridge.errors import Failure
+from bridge.errors import MAY_HAVE_RUN, Failure
 from bridge.wire import programs
 from bridge.wire.event_id import EventId
 from bridge.wire.message import Message
@@ -30,19 +31,18 @@ RESUME_SECONDS = 3.0
 
 
 class Outbox(Buffer):
-    """The audience of a session's conversation. `refuse` answers a question that no stream has taken."""
+    """The audience of a session's conversation."""
 
     pinned = False
+    rested = staticmethod(ignore)
 
-    def __init__(
-        self, upstream: Upstream, budget: Budget, tally: Tally, share: int, refuse: Callable[[Question, Failure], None]
-    ) -> None:
+    def __init__(self, upstream: Upstream, budget: Budget, tally: Tally, share: int) -> None:
         super().__init__(upstream, budget, tally, share)
         self._epoch = 1
         self.program = programs.ORDINARY
         self.gets: list[Stream] = []
         self.calls: dict[Call, Stream] = {}  # those in flight, oldest first
-        self._refuse = refuse
+        self._refuse: Callable[[Question, Failure], None] = ignore  # a question that no stream has taken
         self._asked: dict[Question, tuple[Event, Timer]] = {}
         self._held: Stream | None = None  # has no reader: what waits for the next stream
         self._resumed_by = 0.0  # the stream of a call that last lost its reader
@@ -52,9 +52,17 @@ class Outbox(Buffer):
         return bool(self.gets)
 
     @property
-    def awaits_return(self) -> bool:
-        """The client is about to come back for a result, which would be lost if the session ended or moved now."""
-        return self.upstream.clock.now < self._resumed_by and any(each.unanswered for each in self.streams.values())
+    def owes_result(self) -> bool:
+        """The client may yet come back for one."""
+        return any(stream.unanswered for stream in self.streams.values())
+
+    @property
+    def working(self) -> bool:
+        """It has a call in flight, or a result that the client is about to come back for."""
+        return bool(self.calls) or (self.upstream.clock.now < self._resumed_by and self.owes_result)
+
+    def serve(self, conversation: Conversation) -> None:
+        self._refuse = conversation.questions.refuse
 
     def introduce(self, client_name: str, epoch: int) -> None:
         self.program = programs.named(client_name)
@@ -77,8 +85,9 @@ class Outbox(Buffer):
             self._held = stream
         return stream
 
-    def close(self) -> None:
-        super().close()
+    def end(self, failure: Failure) -> None:
+        """Its calls have ended already."""
+        self.close()
         self._held = None
         self._refuse = ignore
 
@@ -121,7 +130,7 @@ class Outbox(Buffer):
         assert stream.unanswered is not None
         for request_id in (Counter(last.unanswered) - Counter(stream.unanswered)).elements():
             stream.expect(request_id, still_owed=True)
-            text = "the bridge no longer has this call or its result. The request may or may not have run."
+            text = f"the bridge no longer has this call or its result. {MAY_HAVE_RUN}"
             stream.respond(request_id, Failure("result_gone", text))
         if not stream.unanswered:
             stream.close()

@@ -203,9 +203,10 @@ class Stream(Plain):
 
     def pause_at(self, due: float) -> None:
         """For the present reader."""
-        self._pause_timer = self.buffer.upstream.clock.at(due, self._pause)
+        self._pause_timer = self.buffer.upstream.clock.at(due, self.pause)
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
+        """It is the bridge that ends the present response, and not the client."""
         self.must_pause = True
         self.start_streaming()
 

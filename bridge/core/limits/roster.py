@@ -1,6 +1,8 @@
 """The limit on how many sessions, or how many connections, exist."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from itertools import chain
 from typing import Protocol
 
 # A tenth of the places, and at most this many, are kept for callers who hold few.
@@ -17,6 +19,10 @@ class Member(Protocol):
     @property
     def busy(self) -> bool: ...
 
+    @property
+    def precious(self) -> bool:
+        """Its client listens, and has state to lose. So it is the last to give way."""
+
     def evict(self) -> None:
         """Give way, which includes leaving the roster."""
 
@@ -31,12 +37,24 @@ class Roster:
         self._shares_holding: dict[int, dict[int, None]] = {}  # by how many members each holds
         self._unused: dict[Member, None] = {}
 
-    def admit(self, member: Member) -> bool:
-        reserved = min(self.limit // 10, _MOST_RESERVED)
+    def __contains__(self, member: Member) -> bool:
+        return member in self._by_share.get(member.share, ())
+
+    @property
+    def has_room(self) -> bool:
+        """For anyone, with nobody giving way."""
+        return self.size < self.limit - self._reserved
+
+    @property
+    def _reserved(self) -> int:
+        return min(self.limit // 10, _MOST_RESERVED)
+
+    def admit(self, member: Member, *, modest: bool = False) -> bool:
+        """A `modest` newcomer never takes the place of a precious member."""
         held = len(self._by_share.get(member.share, ()))
-        holds_few = held < max(2, reserved // 5)
-        if self.size >= self.limit - (0 if holds_few else reserved):
-            victim = self._victim(member.share, held)
+        holds_few = held < max(2, self._reserved // 5)
+        if not (self.size < self.limit if holds_few else self.has_room):
+            victim = self._victim(member.share, modest=modest)
             if victim is None:
                 return False
             victim.evict()
@@ -52,10 +70,10 @@ class Roster:
         members[member] = self._unused[member] = None
         self._recount(member.share, len(members) - 1, len(members))
 
-    def make_room(self, share: int) -> bool:
+    def make_room(self, share: int, *, modest: bool) -> bool:
         """The operating system has run short before the limit was reached. Says whether anything gave way."""
         before = self.size
-        while self.size > before - _RELIEF and (victim := self._victim(share, len(self._by_share.get(share, ())))):
+        while self.size > before - _RELIEF and (victim := self._victim(share, modest=modest)):
             victim.evict()
         return self.size < before
 
@@ -86,17 +104,17 @@ class Roster:
         else:
             del self._by_share[share]
 
-    def _victim(self, newcomer: int, held: int) -> Member | None:
-        """Of a caller who holds more than the newcomer's, or else of the newcomer's own."""
-        for count in sorted((count for count in self._shares_holding if count > held), reverse=True):
-            # Newcomers need time for their first call. A flood that never makes one gets half of the places at most.
-            for member in self._unused if count == 1 and 2 * len(self._unused) >= self.limit else ():
-                if not member.busy:
-                    return member
-            for share in self._shares_holding[count]:
-                if victim := self._idlest(share):
-                    return victim
-        return self._idlest(newcomer)
+    def _victim(self, newcomer: int, *, modest: bool) -> Member | None:
+        victim = self._first(newcomer, lambda member: not (member.precious or member.busy))
+        return victim or (None if modest else self._first(newcomer, lambda member: not member.busy))
 
-    def _idlest(self, share: int) -> Member | None:
-        return next((member for member in self._by_share.get(share, ()) if not member.busy), None)
+    def _first(self, newcomer: int, may_go: Callable[[Member], bool]) -> Member | None:
+        """Of a caller who holds more than the newcomer's, or else of the newcomer's own."""
+        own = self._by_share.get(newcomer, ())
+        for count in sorted((count for count in self._shares_holding if count > len(own)), reverse=True):
+            # Newcomers need time for their first call. A flood that never makes one gets half of the places at most.
+            unused = self._unused if count == 1 and 2 * len(self._unused) >= self.limit else ()
+            for members in chain([unused], map(self._by_share.__getitem__, self._shares_holding[count])):
+                if victim := next(filter(may_go, members), None):
+                    return victim
+        return next(filter(may_go, own), None)

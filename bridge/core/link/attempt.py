@@ -15,9 +15,9 @@ class _Nobody:
     """The user of its connection."""
 
     share = 0
-    shared = busy = owes_answer = False
+    shared = pooled = busy = precious = owes_answer = False
     name = "health"
-    received = send_waiting = closed = evict = staticmethod(ignore)
+    received = closed = evict = staticmethod(ignore)
 
     def subscribes_to(self, uri: str) -> bool:
         return False

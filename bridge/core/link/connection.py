@@ -32,20 +32,17 @@ class ConnectionState(IntEnum):
     OPENING = auto()
     HANDSHAKE = auto()
     READY = auto()
-    ON_TRIAL = auto()  # a cancel may be about to end the connection, so calls wait
     CLOSING = auto()  # the last notifications and answers are on their way
     CLOSED = auto()
 
 
-OPENING, HANDSHAKE, READY, ON_TRIAL, CLOSING, CLOSED = ConnectionState
+OPENING, HANDSHAKE, READY, CLOSING, CLOSED = ConnectionState
 _MOVES = {
     OPENING: {HANDSHAKE, CLOSED},
     HANDSHAKE: {READY, CLOSED},
-    READY: {ON_TRIAL, CLOSING, CLOSED},
-    ON_TRIAL: {READY, CLOSING, CLOSED},
+    READY: {CLOSING, CLOSED},
     CLOSING: {CLOSED},
 }
-_CONNECTED = (READY, ON_TRIAL)
 
 
 class Open(Plain):
@@ -78,10 +75,14 @@ class User(Protocol):
 
     share: int
     shared: bool  # by several callers
+    pooled: bool  # it serves requests that name no client
     name: str  # of its session, for the log
 
     @property
     def busy(self) -> bool: ...
+
+    @property
+    def precious(self) -> bool: ...
 
     @property
     def owes_answer(self) -> bool: ...
@@ -90,8 +91,6 @@ class User(Protocol):
         """A notification or a request, and the call that it belongs to if the link knows."""
 
     def subscribes_to(self, uri: str) -> bool: ...
-
-    def send_waiting(self) -> None: ...
 
     def closed(self, connection: "Connection", previous: ConnectionState) -> None: ...
 
@@ -114,6 +113,7 @@ class Connection:
         self.state = OPENING
         self.opened_at: float | None = None  # when the server first answered
         self.failure: Failure | None = None  # why it is closing or closed
+        self.keeps_state = not self.upstream.settings.keeps_no_state  # the server may, in this connection
         self.heard = 0  # messages so far
         self.pending: dict[int, Send] = {}  # by id
         self.excerpt: Callable[[bytes], str] = _nothing  # masks its secrets in a server's text, once it is open
@@ -128,9 +128,9 @@ class Connection:
 
     def _move(self, state: ConnectionState) -> None:
         assert state in _MOVES[self.state], (self.state, state)
-        if state in _CONNECTED:
+        if state is READY:
             self._inquiry.add(self)
-        elif self.state in _CONNECTED:
+        elif self.state is READY:
             self._inquiry.remove(self)
         self.state = state
 
@@ -139,7 +139,7 @@ class Connection:
     def open(self, on_open: Confirm) -> None:
         """Raises Failure at --max-connections."""
         if self.user:
-            self._dialer.admit(self)
+            self._dialer.admit(self, modest=self.user.pooled)
         self._on_open = on_open
         if self.user:
             self._process.order(Open(self))
@@ -156,11 +156,7 @@ class Connection:
         self._dialer.queue_spare(self, its_turn)
 
     def make_ready(self) -> None:
-        """Its handshake or its trial is over."""
         self._move(READY)
-
-    def put_on_trial(self) -> None:
-        self._move(ON_TRIAL)
 
     def send(self, send: Send) -> None:
         """Its waiter sets the deadline, and must `take_back` the send in the end."""
@@ -229,7 +225,7 @@ class Connection:
 
     def retire(self, failure: Failure) -> None:
         """Close, once the cancels and answers that are on their way have arrived."""
-        if self.state in _CONNECTED:
+        if self.state is READY:
             self.failure = failure
             self._move(CLOSING)
         if self.state is not CLOSING or all(send.method for send in self.pending.values()):
@@ -250,6 +246,10 @@ class Connection:
     def busy(self) -> bool:
         return self.state is not READY or bool(self.user and self.user.busy)
 
+    @property
+    def precious(self) -> bool:
+        return bool(self.user and self.user.precious)
+
     def evict(self) -> None:
         assert self.user is not None
         log.info("connection evicted", upstream=self.upstream.label, limit="--max-connections")
@@ -269,6 +269,10 @@ class Connection:
         if self.state is OPENING:
             self._move(HANDSHAKE)
             self._report_opening(None)
+
+    def got_no_session(self) -> None:
+        """The server cannot tell its messages from another connection's, so it keeps nothing for it."""
+        self.keeps_state = False
 
     def accepted(self, send: Send) -> None:
         """The server has taken a message. The send stays under way if it is to bring the reply."""

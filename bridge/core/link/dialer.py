@@ -1,9 +1,7 @@
 """What all connections to one upstream have in common."""
 
-import math
 from collections.abc import Callable
 
-from bridge.core.base.clock import Clock
 from bridge.core.base.process import Process
 from bridge.core.base.upstream import Upstream
 from bridge.core.limits.limits import Limits
@@ -13,12 +11,6 @@ from bridge.core.link.inquiry import Inquiry
 from bridge.core.link.outage import Outage
 from bridge.core.status.status import Status
 from bridge.errors import Failure
-
-# How long a server that has died of a cancel gets none. It doubles each time that this is confirmed.
-_FIRST_BAN_SECONDS = 300.0
-_LONGEST_BAN_SECONDS = 86400.0
-# A server that is found down this soon after it dropped a stream was restarting.
-_RESTART_SECONDS = 5.0
 
 
 class Dialer:
@@ -31,7 +23,6 @@ class Dialer:
         self.status = status
         self.outage = Outage(process, upstream)
         self.departures = Departures()
-        self.cancels = CancelTolerance(process.clock)
         self.inquiry = Inquiry(upstream, status.health)
         self._own = Roster(upstream.max_connections)
         self._rosters = self._own, limits.connections
@@ -48,15 +39,20 @@ class Dialer:
         """It has no connection in any state, and a new one would cost no other upstream's client its own."""
         return not (self._own.size or self._spares) and self.limits.connections.size < self.limits.connections.limit
 
+    @property
+    def has_room(self) -> bool:
+        """For another connection, with nobody giving way."""
+        return all(roster.has_room for roster in self._rosters)
+
     def configure(self) -> None:
         self._own.resize(self.upstream.max_connections)
 
-    def admit(self, connection: Member) -> None:
+    def admit(self, connection: Member, *, modest: bool) -> None:
         """Raises Failure at --max-connections, the upstream's or the process's."""
         for roster in self._rosters:
             if roster is self._own and roster.limit >= self.limits.connections.limit:
                 roster.add(connection)  # else two would give way for one
-            elif not roster.admit(connection):
+            elif not roster.admit(connection, modest=modest):
                 self.remove(connection)
                 processes = roster is self._own and roster.limit < self.upstream.settings.max_connections
                 what = "processes (--max-processes)" if processes else "connections (--max-connections)"
@@ -86,34 +82,3 @@ class Dialer:
             connection = next(iter(self._waiting_spares))
             self._spares.add(connection)
             self._waiting_spares.pop(connection)()
-
-
-class CancelTolerance:
-    """Some servers end their stream at a cancel. A restart just after one looks the same, so the verdict expires."""
-
-    def __init__(self, clock: Clock) -> None:
-        self.proven = False  # it has survived one
-        self._clock = clock
-        self._died_at = -math.inf
-        self._ban_seconds = 0.0
-
-    @property
-    def banned(self) -> bool:
-        """It gets no cancels at present."""
-        return self._clock.now < self._died_at + self._ban_seconds
-
-    def survived(self) -> None:
-        if not self.banned:
-            self.proven = True
-            self._ban_seconds = 0.0
-
-    def doubt(self) -> None:
-        self.proven = False
-
-    def died(self) -> None:
-        self._died_at = self._clock.now
-        self._ban_seconds = min(2 * self._ban_seconds or _FIRST_BAN_SECONDS, _LONGEST_BAN_SECONDS)
-
-    def found_down(self) -> None:
-        if self._clock.now - self._died_at < _RESTART_SECONDS and self._ban_seconds == _FIRST_BAN_SECONDS:
-            self._died_at = self._clock.now - self._ban_seconds

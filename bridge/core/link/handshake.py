@@ -113,7 +113,7 @@ class Handshake:
         if failure:
             self._failed(failure)
         else:
-            timeout, _ = self._upstream.handshake_wait
+            timeout = self._upstream.settings.handshake_timeout
             self.connection.request("initialize", Raw(self._attempts.pop(0)), self.credentials, timeout, self._answered)
 
     def _answered(self, reply: Outcome) -> None:
@@ -157,6 +157,7 @@ class Handshake:
             self.connection.make_ready()
             if not (self.credentials and self._upstream.server_name):  # a caller's own may lead to another server
                 self._upstream.introduced_itself(greeting.name)
+            self._upstream.connected(keeps_state=self.connection.keeps_state)
             self._inquiry.handshake_passed(self.credentials)
             self._finish(greeting)
 
@@ -186,8 +187,8 @@ class Handshake:
         self.connection.close(failure)
         if self._done is None:
             return
-        roster = self._dialer.limits.connections
-        if failure.data.get("limit") == "sockets" and not self._made_room and roster.make_room(self._user.share):
+        short_of_sockets = failure.data.get("limit") == "sockets" and not self._made_room
+        if short_of_sockets and self._dialer.limits.connections.make_room(self._user.share, modest=self._user.pooled):
             self._made_room = True
             self._timer = self._upstream.clock.after(_SOCKETS_CLOSE_SECONDS, self.attempt)
             return
@@ -195,7 +196,6 @@ class Handshake:
         self._inquiry.handshake_failed(failure, self.credentials, opened=opened)
         silent = failure.reason in ("upstream_timeout", "upstream_lost") and not opened
         if silent or (failure.reason == "upstream_unreachable" and Kind.AWAY in failure.kind):
-            self._dialer.cancels.found_down()
             self._outage.missed(failure.for_others or failure, self.credentials)
         elif failure.reason != "upstream_lost":
             if failure.reason not in ("at_capacity", "upstream_timeout", "shutting_down"):

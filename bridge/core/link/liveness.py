@@ -1,15 +1,13 @@
-"""Finds out whether a connection that still looks open is dead, and whether a cancel kills it."""
+"""Finds out whether a connection that still looks open is dead."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 from bridge.core.base.caller import Credentials
 from bridge.core.base.clock import NO_TIMER
-from bridge.core.link.connection import ON_TRIAL, READY, Connection, ConnectionState
+from bridge.core.link.connection import Connection
 from bridge.core.link.dialer import Dialer
 from bridge.errors import Failure, Kind
-from bridge.logs import log
 from bridge.wire import message as jsonrpc
 from bridge.wire.message import Outcome
 
@@ -17,10 +15,11 @@ from bridge.wire.message import Outcome
 VERDICT_SECONDS = 2.0
 # A refusal that may be a moment's overload must come twice, this far apart.
 _OVERLOAD_SECONDS = 0.5
-# How soon a server that cannot take a cancel drops its stream.
-_CANCEL_KILLS_WITHIN = 0.25
 _SILENT = "no longer answers on the stream."
 _FORGOTTEN = "has forgotten the connection."
+
+# Takes the cause of a connection's death, or None if it lives, and the refusal of a ping if that was the proof.
+_Verdict = Callable[[str | None, Failure | None], None]
 
 
 def is_suspicious(failure: Failure) -> bool:
@@ -31,14 +30,14 @@ def is_suspicious(failure: Failure) -> bool:
 class Liveness:
     """Watches over one connection that is past its handshake. A conversation's line owns both."""
 
-    __slots__ = ("_cancelled_at", "_checking", "_dialer", "_found_alive", "connection")
+    __slots__ = ("_checking", "_dialer", "_found_alive", "connection", "pings_refusal")
 
     def __init__(self, dialer: Dialer, connection: Connection, found_alive: Callable[[], None]) -> None:
         self.connection = connection
         self._dialer = dialer
         self._found_alive = found_alive
         self._checking = False
-        self._cancelled_at = -math.inf
+        self.pings_refusal: Failure | None = None  # if that showed the connection to be dead
 
     def check(self, credentials: Credentials) -> bool:
         """Begin to find out whether the connection is dead, and close it if so. False if that cannot be done now."""
@@ -48,73 +47,24 @@ class Liveness:
             _Check(self._dialer, connection, credentials, self._judged).ping()
         return self._checking and not connection.failure
 
-    def _judged(self, cause_of_death: str | None) -> None:
+    def _judged(self, cause_of_death: str | None, pings_refusal: Failure | None) -> None:
         self._checking = False
+        self.pings_refusal = pings_refusal
         if cause_of_death:
             self.connection.close(self.connection.upstream.failure("upstream_lost", cause_of_death))
         elif not self.connection.failure:
             self._found_alive()
 
-    def forward_cancel(self, notice: bytes) -> None:
-        """Until an upstream has survived one cancel, the connection is on trial after each."""
-        connection = self.connection
-        cancels = self._dialer.cancels
-        clock = connection.upstream.clock
-        if connection.failure or not connection.upstream.settings.forward_cancel or cancels.banned:
-            return
-        self._cancelled_at = clock.now
-        if cancels.proven or connection.state is not READY:
-            connection.deliver(notice)
-            return
-
-        def delivered(failure: Failure | None) -> None:
-            if failure:
-                trial.run()
-            else:
-                clock.after(_CANCEL_KILLS_WITHIN, ping)
-
-        def ping() -> None:
-            if trial and not connection.failure:
-                connection.request("ping", None, connection.credentials, VERDICT_SECONDS, answered)
-
-        def answered(outcome: Outcome) -> None:
-            if not isinstance(outcome, Failure):
-                cancels.survived()
-            trial.run()
-
-        def end_trial() -> None:
-            if connection.state is ON_TRIAL and connection.user:
-                connection.make_ready()
-                connection.user.send_waiting()
-
-        connection.put_on_trial()
-        trial = clock.after(VERDICT_SECONDS, end_trial)
-        connection.deliver(notice, confirm=delivered)
-
-    def lost(self, previous: ConnectionState) -> None:
-        """The server has ended the connection. A cancel may have been the cause."""
-        upstream = self.connection.upstream
-        cancels = self._dialer.cancels
-        if previous is ON_TRIAL and not (cancels.proven or cancels.banned):
-            cancels.died()
-            log.warning(
-                "upstream dropped its stream after a cancel, so it gets none for a while", upstream=upstream.label
-            )
-        elif upstream.clock.now - self._cancelled_at < VERDICT_SECONDS:
-            cancels.doubt()  # it may be chance, so the next cancel is on trial again
-
 
 class _Check:
-    """One check of a connection. `done` is called once: with the cause of its death, or with None."""
+    """One check of a connection. `done` is called once."""
 
-    def __init__(
-        self, dialer: Dialer, connection: Connection, credentials: Credentials, done: Callable[[str | None], None]
-    ) -> None:
+    def __init__(self, dialer: Dialer, connection: Connection, credentials: Credentials, done: _Verdict) -> None:
         self._dialer = dialer
         self._connection = connection
         self._upstream = connection.upstream
         self._credentials = credentials
-        self._done: Callable[[str | None], None] | None = done
+        self._done: _Verdict | None = done
         self._heard_before = connection.heard
         self._overloaded = False
         self._timer = NO_TIMER
@@ -150,7 +100,7 @@ class _Check:
             spare = Connection(self._dialer, None, self._credentials)
             spare.open(partial(self._try_credentials, spare))
         else:
-            self._finish(_FORGOTTEN)
+            self._finish(_FORGOTTEN, outcome)
 
     def _try_credentials(self, spare: Connection, not_opened: Failure | None) -> None:
         """Some servers refuse the credentials on a dead connection. Only a new one tells that from an expired token."""
@@ -164,7 +114,7 @@ class _Check:
         else:
             spare.deliver(jsonrpc.request(1, "ping"), confirm=sent)
 
-    def _finish(self, cause_of_death: str | None) -> None:
+    def _finish(self, cause_of_death: str | None, pings_refusal: Failure | None = None) -> None:
         if done := self._done:
             self._done = None
-            done(cause_of_death)
+            done(cause_of_death, pings_refusal)

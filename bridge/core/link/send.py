@@ -91,7 +91,7 @@ class Errand:
             self._end(failure)
 
     def _expire(self, timeout: float) -> None:
-        flag = self._upstream.handshake_wait[1] if self._send.method == "initialize" else "--connect-timeout"
+        flag = "--handshake-timeout" if self._send.method == "initialize" else "--connect-timeout"
         within = f"{timeout:g} s ({flag})."
         what = f"did not answer `{self._send.method}` within {within} {self._upstream.advice}"
         self._end(

@@ -9,18 +9,20 @@ from bridge.core.status.tally import HARMLESS
 # Clients choose their own names, so only this many are remembered: of those that got in, and of the rest.
 MAX_CLIENTS = 10_000
 MAX_STRANGERS = 1000
-# How a client talks to the bridge. Each of the first four is a kind of session.
-STREAMABLE, OLD_TRANSPORT, COOKIE, PROCESS = TRANSPORTS = "streamable-http", "sse", "cookie", "process"
+# How a client talks to the bridge. With the first three it has a connection of its own.
+STREAMABLE, OLD_TRANSPORT, CLIENT_ID = TRANSPORTS = "streamable-http", "sse", "client-id"
 SESSIONLESS = "sessionless"
 STDIO = "stdio"
 # A session on one of these ends with the one channel that carries all its messages.
 CHANNELS = (OLD_TRANSPORT, STDIO)
+# A client on one of these can go on in another process, from its record.
+STORED = (STREAMABLE, CLIENT_ID)
 
 # A program's name, its transport and its revision. The last two are empty if it did not get that far.
 ClientKey = tuple[str, str, str]
 
 
-class Client:
+class Summary:
     """All runs of one program on one transport."""
 
     __slots__ = (
@@ -62,42 +64,42 @@ class Client:
             self.errors += 1
 
 
-class Clients:
+class Summaries:
     """One for each upstream's name, so it outlasts a reload. Strangers cannot displace those that got in."""
 
     def __init__(self, clock: Clock) -> None:
         self.forgotten = 0
-        self._regulars = OrderedDict[ClientKey, Client]()  # both with the latest last
-        self._strangers = OrderedDict[ClientKey, Client]()
-        self._by_name: dict[str, Client] = {}  # the latest
+        self._regulars = OrderedDict[ClientKey, Summary]()  # both with the latest last
+        self._strangers = OrderedDict[ClientKey, Summary]()
+        self._by_name: dict[str, Summary] = {}  # the latest
         self._clock = clock
 
     @property
-    def known(self) -> list[Client]:
+    def known(self) -> list[Summary]:
         return [*self._regulars.values(), *self._strangers.values()]
 
-    def seen(self, key: ClientKey) -> Client:
+    def seen(self, key: ClientKey) -> Summary:
         among = self._regulars if key in self._regulars else self._strangers
         if client := among.get(key):
             among.move_to_end(key)
         else:
-            client = self._add(Client(key), among, MAX_STRANGERS)
+            client = self._add(Summary(key), among, MAX_STRANGERS)
         client.seen(self._clock.now)
         self._by_name[client.name] = client
         return client
 
-    def named(self, name: str) -> Client:
+    def named(self, name: str) -> Summary:
         """For a request that failed before its transport was settled."""
         return self.seen(self._by_name[name].key if name in self._by_name else (name, "", ""))
 
-    def answered(self, client: Client) -> None:
+    def answered(self, client: Summary) -> None:
         client.answered()
         if client.key not in self._regulars:
             self._strangers.pop(client.key, None)
             self._by_name[client.name] = self._add(client, self._regulars, MAX_CLIENTS)
         self._strangers.pop((client.name, "", ""), None)
 
-    def _add(self, client: Client, among: OrderedDict[ClientKey, Client], limit: int) -> Client:
+    def _add(self, client: Summary, among: OrderedDict[ClientKey, Summary], limit: int) -> Summary:
         among[client.key] = client
         if len(among) > limit:
             self.forgotten += 1

@@ -8,16 +8,18 @@ from msgspec import structs
 from bridge.core.base.caller import Caller, Headers
 from bridge.core.base.plain import Plain
 from bridge.core.base.upstream import Upstream
-from bridge.core.status.clients import Client, Clients
+from bridge.core.status.clients import Summaries, Summary
 from bridge.core.status.cuts import Cuts
 from bridge.core.status.failures import FailedCall, Failures
+from bridge.core.status.fallbacks import Fallbacks
 from bridge.core.status.health import Health
 from bridge.core.status.tally import ROUTINE, Tally
 from bridge.core.status.tool_list import ToolList
 from bridge.errors import Failure, Kind
 from bridge.logs import log
 from bridge.wire import rawjson, scrub, tools
-from bridge.wire.message import Message, Outcome
+from bridge.wire.message import Message, Outcome, client_name
+from bridge.wire.stateless import CLIENT_INFO
 
 _NOBODY = Caller()
 
@@ -29,7 +31,7 @@ class Origin(Plain):
     message: Message
     trace: Headers
     caller: Caller
-    client: Client
+    client: Summary
     session_name: str
     received: float
     logged: Headers  # of this request, whereas a session's `caller` is who opened it
@@ -62,11 +64,12 @@ class Observer(Protocol):
 class Status:
     """One for each upstream. `observers`, which a reload may change, and `failures` are the process's."""
 
-    def __init__(self, upstream: Upstream, observers: list[Observer], failures: Failures, clients: Clients) -> None:
+    def __init__(self, upstream: Upstream, observers: list[Observer], failures: Failures, clients: Summaries) -> None:
         self.health = Health(upstream)
         self.clients = clients
         self.tally = Tally()
         self.tools = ToolList()
+        self.fallbacks = Fallbacks(upstream.clock)
         self._failures = failures
         self._upstream = upstream
         self._observers = observers
@@ -77,6 +80,11 @@ class Status:
         if text not in self._said:
             self._said.add(text)
             log.warning(text, upstream=self._upstream.label, **fields)
+
+    def note_once(self, text: str, **fields: object) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.info(text, upstream=self._upstream.label, **fields)
 
     def hung_up(self, began: float, now: float) -> None:
         """A call's socket has closed before its end."""
@@ -96,7 +104,7 @@ class Status:
         self,
         failure: Failure,
         caller: Caller,
-        client: Client | None = None,
+        client: Summary | None = None,
         message: Message | None = None,
         session_name: str = "",
         *,
@@ -110,6 +118,19 @@ class Status:
         say("request refused", upstream=self._upstream.label, reason=failure.reason, cause=str(failure), **fields)
         if failure.reason != ROUTINE:
             self._keep(self._failed_call(failure, caller, client, message, session_name), client, let_in=let_in)
+
+    def discovery_refused(self, refusal: Failure, caller: Caller, request: Message) -> None:
+        """That is routine, unless the client then takes no session."""
+        program = client_name(request.meta.get(CLIENT_INFO))
+
+        def took_none() -> None:
+            failure = Failure(refusal.reason, f"the client took no session after it was told: {refusal}")
+            self.refused(failure, caller, self.clients.named(program), Message.of("server/discover"))
+
+        if self._upstream.settings.replicated:  # its `initialize` may go to another replica
+            self.note_once("a client that does not connect may be unable to take a session", told=str(refusal))
+        else:
+            self.fallbacks.expect(caller.address, program, took_none)
 
     def call_refused(self, failure: Failure, request: Message, origin: Origin | None) -> None:
         self.refused(failure, *_about(request, origin))
@@ -144,7 +165,7 @@ class Status:
             for observer in self._observers:
                 observer.ended(origin, outcome, verdict, sent_as)
 
-    def _answered(self, request: Message, reply: Message, client: Client | None) -> str:
+    def _answered(self, request: Message, reply: Message, client: Summary | None) -> str:
         self.health.call_answered()
         if client and (client.last_failure or not client.connected):
             self.clients.answered(client)
@@ -172,7 +193,7 @@ class Status:
         self,
         outcome: Outcome,
         caller: Caller,
-        client: Client | None,
+        client: Summary | None,
         request: Message | None,
         session_name: str,
         seconds: float | None = None,
@@ -213,13 +234,13 @@ class Status:
             guarded=upstream.settings.guarded,
         )
 
-    def _keep(self, failure: FailedCall, client: Client | None, *, let_in: bool = True) -> None:
+    def _keep(self, failure: FailedCall, client: Summary | None, *, let_in: bool = True) -> None:
         self._failures.add(failure, let_in=let_in)
         if client:
             client.failed(failure)
 
 
-def _about(request: Message, origin: Origin | None) -> tuple[Caller, Client | None, Message, str]:
+def _about(request: Message, origin: Origin | None) -> tuple[Caller, Summary | None, Message, str]:
     """The caller, the client, the request and the session's name. The bridge's own requests have only the third."""
     if origin is None:
         return _NOBODY, None, request, ""

@@ -3,8 +3,7 @@
 const TRANSPORTS = {
   "streamable-http": "/mcp",
   sse: "/sse",
-  cookie: "/mcp, cookie",
-  process: "/mcp, by process",
+  "client-id": "/mcp/client/ID",
   sessionless: "/mcp, no session",
 };
 const PRESENCE = { here: ["Here", "good"], gone: ["Gone", "dim"], unknown: ["Not known", "dim"] };
@@ -45,7 +44,6 @@ function clientsCard({ clients, counts }) {
     columns: {
       Client: row => clientName(row.client),
       ...upstreamColumn(),
-      ...columnIfAny("Program", clients, row => row.program),
       Now: presence,
       State: clientState,
       Uses: transport,
@@ -77,12 +75,11 @@ function sessionsCard({ activeSessions: sessions, counts: { activeSessions: coun
     other.createdAt.localeCompare(one.createdAt) || one.id.localeCompare(other.id));
   return card("sessions", "Sessions", shown, table(newestFirst, {
     key: row => row.id,
-    empty: words("None. Clients of revision 2026-07-28 need no session."),
+    empty: "No client has a session at present.",
     columns: {
       Client: row => clientName(row.client),
       ...upstreamColumn(),
       ...columnIfAny("User", sessions, row => row.user),
-      ...columnIfAny("Program", sessions, row => row.program),
       Now: presence,
       Id: row => words(row.id),
       Uses: transport,

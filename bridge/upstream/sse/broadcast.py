@@ -1,8 +1,9 @@
-"""Servers that send every message to every stream."""
+"""Servers that send every message to every stream, or to the newest."""
 
 import math
 from collections import Counter, deque
 from enum import Enum, auto
+from functools import partial
 
 from bridge.core.base.upstream import Upstream
 from bridge.core.link.connection import Connection
@@ -12,6 +13,8 @@ from bridge.logs import log
 # The copies of one message come within this time of each other.
 _COPY_SECONDS = 2.0
 _MAX_REMEMBERED = 1000
+# A reply that has come on another stream gets this long to come on its own too.
+OWN_COPY_SECONDS = 0.5
 
 
 class Fate(Enum):
@@ -47,20 +50,26 @@ class Broadcasts:
         self.proven = False
         self.notified_at = -math.inf  # when a notification last went to it, on any connection
         self._upstream = upstream
-        self._sent: deque[tuple[int, int]] = deque(maxlen=256)  # the latest requests' ids, with their connection's
+        self._copies_to_all = False  # a reply has come on its own stream as well as on another
+        # The latest requests' ids, each with its connection's id, and how many messages that had had by then.
+        self._sent: deque[tuple[int, int, int]] = deque(maxlen=256)
+        self._open: dict[int, Connection] = {}  # by id
         self._calling: set[Connection] = set()  # those that have carried a call, and may still
         self._copies: dict[int, _Copies] = {}  # by the hash of their content
 
     def sending(self, send: Send, connection: Connection) -> None:
-        self._sent.append((send.id, connection.id))
-        if send.is_call and not connection.failure:
-            self._calling.add(connection)
+        self._sent.append((send.id, connection.id, connection.heard))
+        if not connection.failure:
+            self._open[connection.id] = connection
+            if send.is_call:
+                self._calling.add(connection)
 
     def notifying(self) -> None:
         self.notified_at = self._upstream.clock.now
 
     def forget(self, connection: Connection) -> None:
         self._calling.discard(connection)
+        self._open.pop(connection.id, None)
 
     def calling(self) -> list[Connection]:
         """The connections that have a call in flight."""
@@ -68,7 +77,25 @@ class Broadcasts:
         return list(self._calling)
 
     def unexpected_reply(self, request_id: int, connection: Connection) -> None:
-        if not self.proven and any(sent == request_id and on != connection.id for sent, on in self._sent):
+        if self._copies_to_all:
+            return
+        for sent, connection_id, heard in self._sent:
+            if sent == request_id and connection_id != connection.id:
+                self._prove()
+                if own := self._open.get(connection_id):
+                    self._upstream.clock.after(OWN_COPY_SECONDS, partial(self._look_for_own_copy, own, sent, heard))
+
+    def _look_for_own_copy(self, own: Connection, request_id: int, heard_before: int) -> None:
+        """At some servers a new stream takes over from the one before, whose requests would then wait for ever."""
+        send = own.pending.get(request_id)
+        if send is None:
+            self._copies_to_all |= own.heard > heard_before
+        elif send.waiter and not self._copies_to_all:
+            what = "ran the request, and sent its reply to another client: it serves only its newest connection."
+            send.waiter.replied(self._upstream.failure("upstream_lost", f"{what} Set --sharing single."))
+
+    def _prove(self) -> None:
+        if not self.proven:
             self.proven = True
             log.warning(
                 "upstream sends its messages to every stream, so one caller may see another's. Logs and questions "

@@ -135,7 +135,7 @@ class SseLink:
                     self._post_to(target)
                 else:
                     detour = target
-            elif response.status == 404 and self._other_url and not (self._switched or detour):
+            elif response.status == 404 and self._other_url and not (self._switched or detour or send.is_call):
                 self._post_to(self._other_url)
                 self._prefixed = not self._prefixed
                 self._switched = True

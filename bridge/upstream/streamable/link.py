@@ -163,6 +163,8 @@ class StreamableLink:
             self._revision = greeting.revision if greeting.revision.isprintable() else "?"
         if self._on_answer:
             self._on_answer()
+        if not self._session_id:
+            self._connection.got_no_session()
         self._connection.opened(self._excerpt)
 
     # Requests.
@@ -197,7 +199,7 @@ class StreamableLink:
         if not (reply and _is_for(reply, send)) or response.status in (401, 403, 429):
             raise failure
         if self._session_id and response.status in (400, 404) and reply.error_code not in _ABOUT_THE_REQUEST:
-            raise failure.with_kind(without=Kind.UNSENT)  # it may be about the session
+            raise failure  # it may be about the session
         with self._driver:
             self._connection.replied(send.id, reply)
 

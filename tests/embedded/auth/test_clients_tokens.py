@@ -189,7 +189,7 @@ async def test_the_old_transports_stream_ends_once_it_is_idle(guarded, issuer, o
     await asyncio.sleep(1.3)
     await peer.reply(call, {"late": True})
     assert [each["result"] for each in await stream.all()] == [{"late": True}]
-    await until(lambda: not bridge.mount.registry.sessions)
+    await until(lambda: not bridge.mount.clients.by_id)
 
 
 async def test_a_server_that_wants_a_token_itself_sends_no_client_to_log_in_again(guarded, issuer, old, http):

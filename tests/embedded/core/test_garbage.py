@@ -75,5 +75,5 @@ async def test_nothing_waits_for_the_collector(old, embed, life):
     bridge = await embed(idle_timeout=0.2, session_ttl=0.3)
     with cycles() as left:
         await life(old, bridge)
-        await until(lambda: not (old.open_peers or bridge.mount.registry.sessions or bridge.mount.pool.groups))
+        await until(lambda: not (old.open_peers or bridge.mount.clients.by_id or bridge.mount.pool.groups))
     assert left == {}

@@ -56,7 +56,7 @@ async def test_only_discovery_sets_the_cookie_and_that_holds_no_session(embed, s
     assert "Set-Cookie" not in (await bridge.modern().post(tool("count"))).headers
     cookies = (await bridge.modern().post(DISCOVER)).headers.getall("Set-Cookie", [])
     assert [cookie.split("; ")[1:3] for cookie in cookies] == [[f"Path={path}", "HttpOnly"] for path in paths]
-    assert not bridge.mount.registry.sessions
+    assert not bridge.mount.clients.by_id
 
 
 @pytest.mark.parametrize(
@@ -205,5 +205,5 @@ async def test_whoever_adopts_a_conversation_by_its_id_does_not_come_to_own_it(e
     owner, other = (Caller(cookie=letter * 32) for letter in "ab")
     owners_id, others_id = (session_id_of("", caller.cookie, caller.principal) for caller in (owner, other))
     with bridge.bridge.driver:
-        bridge.mount.registry.restore(owners_id, other, first_record(bridge.upstream, owners_id, owner, b"{}"))
+        bridge.mount.clients.restore(owners_id, other, first_record(bridge.upstream, owners_id, owner, b"{}"))
     assert session_id_of("", other.cookie, other.principal) == others_id != owners_id

@@ -187,7 +187,7 @@ async def test_a_client_that_leaves_during_the_handshake_leaves_nothing(old, emb
     await until(lambda: old.peers)
     pending.cancel()
     await old.peer.closed.wait()
-    assert not bridge.mount.registry.sessions
+    assert not bridge.mount.clients.by_id
 
 
 @pytest.mark.parametrize(

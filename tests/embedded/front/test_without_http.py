@@ -29,7 +29,7 @@ async def test_a_session_on_one_channel(old, embed):
     bridge = await embed()
     reader = exchange_of(bridge)
     with reader.driver:
-        session = bridge.mount.registry.create(reader.caller)
+        session = bridge.mount.clients.create(reader.caller)
         stream = session.listen(None, reader)
     for message in (hello(), tool("ask", id=2)):
         await duplex.take(exchange_of(bridge, message), session)

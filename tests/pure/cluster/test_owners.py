@@ -83,7 +83,7 @@ async def test_a_draining_owner_holds_new_work_for_as_long_as_the_session_stays(
     await replica.advance(3 * PATIENCE)
     assert not search.done()
     world.peer.reply(world.next()[1])
-    world.mount.registry.release_idle()
+    world.mount.clients.release_idle()
     world.settle()
     await replica.advance(0.2)
     assert search.result() == "served"

@@ -126,7 +126,7 @@ def test_large_handshakes_are_counted_and_their_caller_gives_way():
         body, ended = upload(world, world.session("greedy", capabilities=large).caller.share, 250_000)
         body.release()
         assert (ended, world.limits.budget.used <= 4 * MIB) == ([], True)
-    assert (modest.alive, 10 < len(world.mount.registry.sessions) < 17) == (True, True)
+    assert (modest.alive, 10 < len(world.mount.clients.by_id) < 17) == (True, True)
 
 
 class Arriving:
@@ -257,4 +257,4 @@ def test_cookies_that_the_upstream_refuses_displace_nobody():
     world.on_get = lambda peer: refusal(401)
     for number in range(30):
         assert reason(world.modern(f"junk {number}", cookie="x").post(tool("count")).last) == "unauthorized"
-    assert list(world.mount.registry.sessions.values()) == [settled.session]
+    assert list(world.mount.clients.by_id.values()) == [settled.session]

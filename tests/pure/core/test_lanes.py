@@ -5,8 +5,8 @@ import gc
 import pytest
 
 from bridge.core.calls.call import Call
-from bridge.core.pool.group import PARKED_GRACE_SECONDS
-from bridge.core.pool.lane import PRUNE_SECONDS
+from bridge.core.clients.pool import PARKED_GRACE_SECONDS
+from bridge.core.translation.rounds import PRUNE_SECONDS
 from bridge.errors import Failure
 from tests.pure.core.world import World, refusal, unreachable
 from tests.support.client import notification, reason, request, retry, tool

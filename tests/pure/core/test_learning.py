@@ -148,7 +148,7 @@ def test_a_session_demands_only_credentials_that_would_still_be_passed_on(before
     client, outcomes = world.session(), []
     session, bare = client.session, structs.replace(client.caller, credentials=type(client.caller.credentials)())
     if by == "restart":
-        session = (world := World(**after)).mount.registry.restore(session.id, bare, session.record())
+        session = (world := World(**after)).mount.clients.restore(session.id, bare, session.record())
     else:
         world.reload(**{**dict.fromkeys(before, ()), **after})
     try:

@@ -205,7 +205,7 @@ def test_old_copies_for_resumption_go_before_the_one_that_a_client_may_need():
         get_result(f"earlier {who}", MIB // 2)
     world.advance(20)
     get_result("latest", MIB - 1000)
-    *earlier, latest = [session.outbox.size for session in world.mount.registry.sessions.values()]
+    *earlier, latest = [session.outbox.size for session in world.mount.clients.by_id.values()]
     assert latest > MIB - 1000
     assert sum(earlier) < 7 * MIB
 

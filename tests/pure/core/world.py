@@ -4,8 +4,6 @@ import json
 from dataclasses import replace
 from functools import partial
 
-from msgspec import structs
-
 from bridge.core.base.caller import Caller, Credentials, Principal
 from bridge.core.base.process import Process
 from bridge.core.base.upstream import Upstream
@@ -14,13 +12,12 @@ from bridge.core.limits.limits import Limits
 from bridge.core.link.connection import Abort, Close, Open, Transmit
 from bridge.core.link.dialer import Dialer
 from bridge.core.mount import Mount
-from bridge.core.pool.loan import Use
-from bridge.core.sessions.lane_session import first_record
-from bridge.core.status.clients import Clients
+from bridge.core.clients import session
+from bridge.core.clients.record import first_record, ids_of
+from bridge.core.status.clients import CLIENT_ID, Summaries
 from bridge.core.status.failures import Failures
 from bridge.core.status.status import Status
 from bridge.errors import Failure, Kind
-from bridge.front.cookies import session_id_of
 from bridge.settings import Settings
 from bridge.upstream.inbox import Inbox
 from bridge.upstream.sse.broadcast import Broadcasts
@@ -196,8 +193,8 @@ class Response:
 class SessionClient:
     def __init__(self, world, who, name, capabilities=None, transport="streamable-http"):
         self.world, self.caller, self.name, self.greeting = world, world.caller(who), name, None
-        self.session = world.mount.registry.create(self.caller, transport)
-        self.session.initialize(decode(hello(name=name, capabilities=capabilities)), self.caller, self._greeted)
+        self.session = world.mount.clients.open_session(self.caller, transport)
+        session.initialize(self.session, decode(hello(name=name, capabilities=capabilities)), self.caller, self._greeted)
         world.settle()
 
     def _greeted(self, outcome):
@@ -207,18 +204,18 @@ class SessionClient:
 
     @property
     def alive(self):
-        return self.session.id in self.world.mount.registry.sessions
+        return self.session.id in self.world.mount.clients.by_id
 
     def post(self, message):
         message, response = decode(message), Response(self.world, ids=True)
-        stream = self.session.outbox.stream_for([message.id], "auto", response)
-        response.call = self.session.call(message, self.caller, stream)
+        stream = self.session.audience.stream_for([message.id], "auto", response)
+        response.call = session.call(self.session, message, self.caller, stream)
         return response.read(stream)
 
     def tell(self, message):
         """The list gets the outcome."""
         outcomes = []
-        self.session.tell(decode(message), self.caller.credentials, outcomes.append)
+        session.tell(self.session, decode(message), self.caller.credentials, outcomes.append)
         self.world.settle()
         return outcomes
 
@@ -227,73 +224,70 @@ class SessionClient:
 
     def post_on_old_transport(self, message):
         """Its response will come on the session's one stream."""
-        call = self.session.call(decode(message), self.caller, self.session.outbox.standalone())
+        call = session.call(self.session, decode(message), self.caller, self.session.audience.standalone())
         self.world.settle()
         return call
 
     def listen(self, last_id=None):
         response = Response(self.world, ids=self.session.transport != "sse")
-        return response.read(self.session.listen(last_id, response))
+        return response.read(session.listen(self.session, last_id, response))
 
     def count(self):
         return self.post(tool("count")).last["result"]["count"]
 
 
 class ModernClient:
-    def __init__(self, world, who, name, capabilities=ASKABLE, cookie="", process=None):
-        self.world, self.caller, self.name = world, world.caller(who, cookie), name
-        self.process = process
+    """With a `client_id` it has a conversation of its own, and else it uses the pool."""
+
+    def __init__(self, world, who, name, capabilities=ASKABLE, client_id=""):
+        self.world, self.caller, self.name, self.client_id = world, world.caller(who), name, client_id
+        self.session = None
         self.meta = {
             META + "protocolVersion": "2026-07-28",
             META + "clientInfo": {"name": name, "version": "1"},
             META + "clientCapabilities": capabilities,
         }
 
-    def recognise(self, profile):
-        """Its caller and its session, as the front and the gate would find or open them."""
-        mount, caller, session = self.world.mount, self.caller, None
-        if self.process:
-            identity = caller.principal, profile.info
-            caller, session = mount.local_clients.requesting(caller, self.process, identity, profile.initialize_params)
-        if caller.cookie:
-            session_id = session_id_of("", caller.cookie, caller.principal)
-            record = first_record(self.world.upstream, session_id, caller, profile.initialize_params)
-            session = mount.registry.restore(session_id, caller, record, new=True)
-        return caller, session
+    def _find(self, profile):
+        """As the gate and a store would find or open it."""
+        if self.client_id:
+            client_id, use_key = ids_of("", self.client_id, self.caller.principal)
+            record = first_record(self.world.upstream, client_id, self.caller, CLIENT_ID, profile)
+            record.called = use_key in self.world.used
+            self.session = self.world.mount.clients.restore(client_id, self.caller, record, use_key, new=True)
+        return self.session
 
     def post(self, message):
         params, mount, response = message.get("params", {}), self.world.mount, Response(self.world)
         message = decode({**message, "params": {**params, "_meta": {**self.meta, **params.get("_meta", {})}}})
-        profile = stateless.validate(message, "2026-07-28", ())
-        caller, session = self.recognise(profile)
-        self.session = session
+        profile = stateless.validate(message, "2026-07-28")
+        caller, client = self.caller, self._find(profile)
         self.world.settle()  # it may have displaced another, whatever becomes of the request
         if "requestState" in params:
-            return response.read(mount.resume(message, caller, session, "auto", response))
+            return response.read(mount.resume(message, caller, client, "auto", response))
         if message.method == "subscriptions/listen":
-            return response.read(mount.listen(message, caller, session, profile, response))
-        return response.read(mount.call([message], caller, session, profile, "auto", response))
+            return response.read(mount.listen(message, caller, client, profile, response))
+        return response.read(mount.call([message], caller, client, profile, "auto", response))
 
     def discover(self):
-        """The list gets the outcome. A client without a cookie is offered one, and ignores it."""
-        pool, outcomes = self.world.mount.pool, []
+        """The list gets the outcome."""
+        clients, outcomes = self.world.mount.clients, []
         profile = stateless.profile_of(decode(request("server/discover", {"_meta": self.meta})))
-        caller, session = structs.replace(self.caller, cookie=""), None
-        if self.process:
-            identity = caller.principal, profile.info
-            caller, session = self.world.mount.local_clients.discovering(caller, self.process, identity)
-        loan = pool.loan(structs.replace(caller, cookie="offered"), profile.initialize_params, Use.DISCOVER)
+        client = self._find(profile)
+        if client:
+            client.server_state.client_starts()
+            client.touch()
+        if client and not clients.all_share:
+            afterwards = partial(clients.end_if_never_connected, client)
+        else:
+            client = clients.pool.borrow(self.caller, profile.initialize_params)
+            afterwards = partial(clients.pool.give_back, client)
 
         def done(outcome):
             outcomes.append(outcome)
-            if caller.process and not isinstance(outcome, Failure):
-                caller.process.discovered()
-            self.world.clock.after(0, partial(pool.give_back, loan))
+            self.world.clock.after(0, afterwards)
 
-        def granted(lane):
-            done(lane) if isinstance(lane, Failure) else lane.conversation.greet(caller.credentials, done)
-
-        granted(session) if session else pool.borrow(loan, granted)
+        client.conversation.greet(self.caller.credentials, done)
         self.world.settle()
         return outcomes
 
@@ -302,24 +296,28 @@ class ModernClient:
 
 
 class World:
-    """`on_get(peer)` and `on_post(peer, message)` may return a Failure to refuse, or HOLD to leave it open."""
+    """`on_get(peer)` and `on_post(peer, message)` may return a Failure to refuse, or HOLD to leave it open.
+
+    Requests that name no client reach the pool, as they do under --sharing caller.
+    """
 
     HOLD = object()
     capabilities = CAPABILITIES
     link = Peer
 
     def __init__(self, **settings):
-        self.settings = Settings(**{"url": "http://old.test/sse", **settings})
-        self.process = Process()
+        self.settings = Settings(**{"url": "http://old.test/sse", "sharing": "caller", **settings})
+        self.process = Process(keeps_records=True)
         self.process.random.seed(0)
         self.clock = self.process.clock
         self.limits = Limits(self.settings, self.clock)
         self.upstream = Upstream("", self.settings, self.clock)
-        self.status = Status(self.upstream, [], Failures(), Clients(self.upstream.clock))
+        self.status = Status(self.upstream, [], Failures(), Summaries(self.upstream.clock))
         self.dialer = Dialer(self.process, self.limits, self.upstream, self.status)
         self.mount = Mount(self.dialer)
         self.broadcasts = Broadcasts(self.upstream)
         self.peers, self.inbox, self.writes = [], [], []
+        self.records, self.used = {}, set()  # the store: by key, and the keys of the IDs that have called a tool
         self.held = {}  # for each POST that is left open, its peer and message
         self.exchanges = {}  # the POSTs of requests on Streamable HTTP, until they have brought their replies
         self.woken, self._by_connection = {}, {}
@@ -328,12 +326,12 @@ class World:
     def _client(self, kind, who="someone", name="test", **options):
         return kind(self, who, name, **options)
 
-    def caller(self, who, cookie="", key=None):
+    def caller(self, who, key=None):
         """As the guard would describe it. With --token, its name is also its token."""
         forwarded = () if self.settings.sharing == "single" else (("Authorization", key or who),)
         token = who if self.settings.token else ""
         principal = Principal((token,) if token else (), forwarded, "", token)
-        return Caller(principal, Credentials(forwarded), "127.0.0.1", True, cookie)
+        return Caller(principal, Credentials(forwarded), "127.0.0.1", True)
 
     def finish(self, post, failure):
         """End a POST that was left open."""
@@ -357,10 +355,6 @@ class World:
         self.settings = replace(self.settings, **changes)
         self.limits.configure(self.settings)
         self.mount.configure(self.settings)
-        self.settle()
-
-    def end_process(self, process):
-        self.mount.processes_ended([process])
         self.settle()
 
     def on_get(self, peer):
@@ -428,4 +422,15 @@ class World:
             self.held = {post: held for post, held in self.held.items() if post.send is not order.send}
             self.exchanges = {post: peer for post, peer in self.exchanges.items() if post.send is not order.send}
         else:
-            self.writes.append(order)
+            self.store(order)
+
+    def store(self, write):
+        client = write.client
+        self.writes.append(write)
+        self.records[client.key] = record = client.record()
+        if record.called:
+            self.used.add(client.use_key)
+        if write.action == "delete":
+            self.used.discard(client.use_key)
+        if write.done:
+            write.done()

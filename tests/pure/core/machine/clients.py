@@ -117,7 +117,7 @@ class Clients:
         self.seen["a process ends"] += 1
         kept = [
             session.transport
-            for session in self.world.mount.registry.sessions.values()
+            for session in self.world.mount.clients.by_id.values()
             if session.client_name == process
         ]
         assert "process" not in kept, "a session has outlived its process"
@@ -249,7 +249,7 @@ class Clients:
         self.world.settle()
 
     def has_session(self, client):
-        return getattr(client, "session", None) in self.world.mount.registry.sessions.values()
+        return getattr(client, "session", None) in self.world.mount.clients.by_id.values()
 
     @step(1)
     def delete(self):

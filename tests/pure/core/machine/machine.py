@@ -86,12 +86,12 @@ class Machine:
         self.server.queues |= bool(world.settings.max_parallel)
         self.highest = tuple(map(max, self.highest, (world.settings.max_connections, world.settings.max_sessions)))
         self.seen["a reload revokes a token" if name == "token" and tokens else "a reload"] += 1
-        assert all(world.mount.admits(session.caller) for session in world.mount.registry.sessions.values())
+        assert all(world.mount.admits(session.caller) for session in world.mount.clients.by_id.values())
 
     @step(0.5)
     def hand_sessions_over(self):
         """As a replica does that drains. Here the same process then adopts them."""
-        registry = self.world.mount.registry
+        registry = self.world.mount.clients
         records = {client: client.session.record() for client in self.clients.sessions()}
         registry.release_idle()
         self.world.settle()
@@ -135,7 +135,7 @@ class Machine:
         world = self.world
         counted = [peer for peer in world.open_peers if peer.connection.user]
         assert len(counted) == world.limits.connections.size <= self.highest[0]
-        assert len(world.mount.registry.sessions) == world.limits.sessions.size <= self.highest[1]
+        assert len(world.mount.clients.by_id) == world.limits.sessions.size <= self.highest[1]
         held = world.limits.budget.held
         assert min(held.values(), default=1) > 0
         assert sum(held.values()) == world.limits.budget.used >= world.limits.budget.in_copies >= 0

@@ -12,13 +12,14 @@ from bridge.core.base.process import ignore
 from bridge.core.calls.call import ENDED, NEW, RESPONSE, Call
 from bridge.core.calls.conversation import Conversation
 from bridge.core.calls.question import Question
+from bridge.core.calls.server_state import ServerState
 from bridge.core.delivery.stream import Event, Kind, Stream
 from bridge.core.link.connection import Connection
 from bridge.core.link.dialer import Dialer
-from bridge.core.pool.visit import Visit, refusal_in
+from bridge.core.translation.visit import Visit, refusal_in
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, revisions, server_errors, stateless
+from bridge.wire import rawjson, revisions, server_errors, stateless, tools
 from bridge.wire.message import Message, Outcome
 
 # Questions that come this close together share a round.
@@ -44,15 +45,17 @@ class Request:
         profile: stateless.Profile | None,
         param_headers: dict[str, str] | None,
         known_as: tuple[str, str],
+        server_state: ServerState | None,
     ) -> None:
-        """`known_as` is the client's transport, and the name of its session if it has one."""
+        """`known_as` is the client's transport and its name. Without a name it has no `server_state` either."""
         self.caller = caller
         self.stream = stream
         self.profile = profile
         self.param_headers = param_headers  # its Mcp-Param-*
         self.level = stateless.log_level(message) if profile else ""
         may_be_asked = message.method in revisions.MAY_ASK and (profile is None or profile.can_be_asked)
-        self.needs_lane_alone = may_be_asked or bool(self.level)  # unless all the lane's calls are its client's
+        self.wants_connection_alone = may_be_asked or bool(self.level)  # unless all calls on it are its client's
+        self.server_state = server_state
         self.conversation: Conversation | None = None  # once it has been lent one
         self.unanswered: dict[str, Question] = {}
         self.rounds = 0
@@ -103,9 +106,17 @@ class Request:
     def when_ended(self, action: Callable[[Outcome], None]) -> None:
         self._on_end = action
 
-    def lent(self, conversation: Conversation, start: Callable[["Request"], None], *, shares_questions: bool) -> None:
+    def lent(
+        self,
+        conversation: Conversation,
+        server_state: ServerState,
+        start: Callable[["Request"], None],
+        *,
+        shares_questions: bool,
+    ) -> None:
         """`start` starts its call. With `shares_questions`, what it is asked may belong to another of its client's."""
         self._start = start
+        self.server_state = self.server_state or server_state
         self.conversation = conversation
         self._shares_questions = shares_questions
 
@@ -121,8 +132,7 @@ class Request:
     def _hang_up(self) -> None:
         self.abandon(Failure("cancelled", "the client closed the response"))
 
-    def is_repeated_by(self, retry: Message, caller: Caller, own: Conversation | None) -> bool:
-        """`own` is the conversation that the retry's cookie leads to, which a refreshed token does not change."""
+    def is_repeated_by(self, retry: Message, caller: Caller, known_as: tuple[str, str]) -> bool:
         first = self.call.message
 
         def same(key: str) -> bool:
@@ -130,8 +140,7 @@ class Request:
             other = first.params.get(key)
             return one == other or (rawjson.value(one) or None) == (rawjson.value(other) or None)
 
-        same_caller = (caller.principal, caller.cookie) == (self.caller.principal, self.caller.cookie)
-        mine = same_caller or (own is not None and own is self.conversation)
+        mine = (caller.principal, known_as) == (self.caller.principal, self._known_as)
         return mine and retry.method == first.method and same(revisions.MAY_ASK[first.method]) and same("arguments")
 
     def resume(self, retry: Message, caller: Caller, stream: Stream) -> None:
@@ -164,7 +173,7 @@ class Request:
         if failure:
             self.call.cancel(failure)
 
-    # From the lane.
+    # From the audience of its conversation.
 
     def logged(self, message: Message) -> bool:
         """Whether it takes that log."""
@@ -233,6 +242,8 @@ class Request:
         on_end(outcome)
 
     def _deliver(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Failure):
+            outcome = tools.for_model(self.call.message, outcome)
         if self.profile is None or isinstance(outcome, Failure):
             self.stream.respond(self._request_id, outcome)
         elif outcome.error:
@@ -280,7 +291,7 @@ class Request:
         return self.call.state is not ENDED and bool(self.unanswered or (self._visit and self._visit.unaccepted))
 
     def _pass_questions_on(self, keep: Mapping[str, Question] | None = None) -> None:
-        """Its call has ended, so the lane must find another that can ask them, or refuse them."""
+        """Its call has ended, so another must ask them, or they are refused."""
         assert self.conversation is not None
         questions = self.unanswered
         self.unanswered = {}

@@ -1,4 +1,4 @@
-"""What is stored of a session, so that another process can take it over."""
+"""What is stored of a client, so that another process can take it over."""
 
 import hashlib
 import hmac
@@ -6,15 +6,20 @@ import hmac
 import msgspec
 from yarl import URL
 
-from bridge.core.base.caller import AUTH_HEADERS, Caller
+from bridge.core.base.caller import AUTH_HEADERS, Caller, Principal
+from bridge.core.base.upstream import Upstream
 from bridge.settings import Settings
 from bridge.values import split_header
+from bridge.wire import revisions
+from bridge.wire.stateless import Profile
 
 RECORD_VERSION = 1
+# A client's own ID opens a client anew once its record is gone. So a note that it has called a tool lasts longer.
+_USE_SECONDS = 30 * 86400.0
 
 
 class Record(msgspec.Struct, kw_only=True):
-    """It holds no credential, and not the session's id. The names of its fields are part of the stored format."""
+    """It holds no credential, and not the client's id. The names of its fields are part of the stored format."""
 
     version: int = RECORD_VERSION
     owner: str = ""  # a replica's id; empty once released
@@ -27,6 +32,7 @@ class Record(msgspec.Struct, kw_only=True):
     demands: int  # the strength of the credentials that opened it
     forwarding: str = ""  # `forwarding_of` the settings under which it was stored. Earlier releases leave it out
     created: float
+    called: int = 1  # 1 if it may have called a tool, else 0. Earlier releases leave it out
     level: str
     hello: bytes  # the params of `initialize`
     subscriptions: bytes  # JSON strings, one to a line
@@ -35,6 +41,39 @@ class Record(msgspec.Struct, kw_only=True):
 def lifetime_of(settings: Settings) -> float:
     """Seconds for which a store keeps a record. One in use is renewed in the first half of the surplus."""
     return settings.session_ttl * 1.5
+
+
+def use_lifetime_of(settings: Settings) -> float:
+    return max(lifetime_of(settings), _USE_SECONDS)
+
+
+def first_record(upstream: Upstream, client_id: str, caller: Caller, transport: str, profile: Profile) -> Record:
+    """Of a client of 2026-07-28 that has called no tool."""
+    return Record(
+        epoch=1,
+        upstream=upstream.name,
+        transport=transport,
+        revision=revisions.STATELESS,
+        client=profile.name,
+        binding=binding_of(client_id, caller),
+        demands=caller.credentials.strength,
+        forwarding=forwarding_of(upstream.settings),
+        created=upstream.clock.unix_time(upstream.clock.now),
+        called=0,
+        level="",
+        hello=profile.initialize_params,
+        subscriptions=b"",
+    )
+
+
+def ids_of(upstream_name: str, chosen: str, principal: Principal) -> tuple[str, str]:
+    """For an ID that a client has chosen: the id that leads to that client, and the key of the note of its use.
+
+    Only the upstream can tell whose forwarded credentials are, so other ones lead to another client. They lead to the
+    same note, since they may be the first client's refreshed token.
+    """
+    named = ascii((upstream_name, chosen, principal.binding))
+    return ascii((named, principal.headers, principal.query)), key_of(named)
 
 
 def key_of(session_id: str) -> str:

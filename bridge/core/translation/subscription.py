@@ -10,8 +10,8 @@ from bridge.core.base.clock import Timer
 from bridge.core.base.process import ignore
 from bridge.core.delivery.stream import Event, Kind, Stream
 from bridge.core.link.setup import Greeting
-from bridge.core.pool.lane import Lane
 from bridge.core.status.status import Status
+from bridge.core.translation.rounds import Rounds
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
 from bridge.wire import rawjson, revisions, stateless
@@ -22,7 +22,7 @@ COALESCE_SECONDS = 0.05
 
 
 class Subscription:
-    """Watches a lane for one client, from `open` until its stream ends."""
+    """Watches a conversation for one client, from `open` until its stream ends."""
 
     listening = True
 
@@ -35,7 +35,7 @@ class Subscription:
         self._credentials = caller.credentials
         self._stream = stream
         self._wanted, self._uris_left = _filter(request)
-        self._lane: Lane | None = None
+        self._rounds: Rounds | None = None
         self._granted: dict[str, object] = {}
         self._subscribed: list[Raw] = []
         self._early: dict[str, Message] | None = {}  # the updates that came before the acknowledgement
@@ -46,14 +46,14 @@ class Subscription:
     def when_ended(self, action: Callable[[], None]) -> None:
         self._on_end = action
 
-    def open(self, lane: Lane | Failure) -> None:
+    def open(self, rounds: Rounds | Failure) -> None:
         """It connects and subscribes first, so that nothing is missed after the acknowledgement."""
-        if isinstance(lane, Failure):
-            self._end(lane)
+        if isinstance(rounds, Failure):
+            self._end(rounds)
         else:
-            self._lane = lane
-            lane.watch(self)
-            lane.conversation.greet(self._credentials, self._greeted)
+            self._rounds = rounds
+            rounds.watch(self)
+            rounds.conversation.greet(self._credentials, self._greeted)
 
     def _greeted(self, greeting: Greeting | Failure) -> None:
         if isinstance(greeting, Failure):
@@ -65,11 +65,11 @@ class Subscription:
         self._subscribe_next()
 
     def _subscribe_next(self) -> None:
-        while self._lane and self._uris_left:
+        while self._rounds and self._uris_left:
             uri = self._uris_left.pop(0)
             self.uris.add(rawjson.text(uri))
-            if rawjson.text(uri) not in self._lane.conversation.setup.subscriptions:
-                self._lane.subscribe(uri, self._credentials, partial(self._subscribe_ended, self._lane, uri))
+            if rawjson.text(uri) not in self._rounds.conversation.setup.subscriptions:
+                self._rounds.subscribe(uri, self._credentials, partial(self._subscribe_ended, self._rounds, uri))
                 return
             self._subscribed.append(uri)
         if self._subscribed:
@@ -80,11 +80,11 @@ class Subscription:
         for message in early.values():
             self.changed(message)
 
-    def _subscribe_ended(self, lane: Lane, uri: Raw, agreed: bool | Failure) -> None:
+    def _subscribe_ended(self, rounds: Rounds, uri: Raw, agreed: bool | Failure) -> None:
         if isinstance(agreed, Failure):
             self._end(agreed)
-        elif self._lane is None:
-            lane.prune_soon()
+        elif self._rounds is None:
+            rounds.prune_soon()
         else:
             if agreed:
                 self._subscribed.append(uri)
@@ -122,9 +122,9 @@ class Subscription:
             self._stream.push(Event(Kind.RESPONSE, result, self._request_id))
         for timer in self._pending.values():
             timer.cancel()
-        if self._lane:
-            self._lane.unwatch(self)
-            self._lane = None
+        if self._rounds:
+            self._rounds.unwatch(self)
+            self._rounds = None
         self._on_end()
 
 

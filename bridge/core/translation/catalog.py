@@ -1,4 +1,4 @@
-"""What a lane knows of its server's tools."""
+"""What is known of the tools on one connection."""
 
 import math
 from collections.abc import Callable

@@ -1,23 +1,27 @@
-"""A conversation for requests that have no session, and the routing of what its server says."""
+"""The audience of a conversation whose requests have no session. It takes what the server says to one of them.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+A question reaches the client as a round of `input_required`, a log on a request's own stream, and a change on each
+`subscriptions/listen`. An old server does not say which call a question or a log belongs to. If all calls are one
+client's, any of them may carry it. In the pool, only a request that has the connection to itself may.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
 from msgspec import Raw
 
 from bridge.core.base.caller import Caller, Credentials
-from bridge.core.base.clock import NO_TIMER, Timer
+from bridge.core.base.clock import NO_TIMER, Clock, Timer
 from bridge.core.calls.call import ENDED, Call
 from bridge.core.calls.conversation import Conversation
-from bridge.core.calls.line import CONNECTED
+from bridge.core.calls.line import CONNECTED, RESTING
 from bridge.core.calls.question import Question
+from bridge.core.calls.server_state import ServerState
 from bridge.core.delivery.outbox import UNDELIVERED_SECONDS
-from bridge.core.link.dialer import Dialer
-from bridge.core.link.setup import Greeting, Setup, covers
-from bridge.core.pool.catalog import Catalog
-from bridge.core.pool.request import Request
+from bridge.core.link.setup import Greeting, covers
+from bridge.core.translation.catalog import Catalog
+from bridge.core.translation.request import Request
 from bridge.errors import Failure
 from bridge.wire import rawjson, revisions, tools
 from bridge.wire.message import Message, Outcome
@@ -26,6 +30,8 @@ from bridge.wire.message import Message, Outcome
 _MANY_ROUNDS = 8
 # A client that listens again within this time keeps its subscriptions.
 PRUNE_SECONDS = 1.0
+# Watchers without a connection are stopped after this long. At once, two clients could evict each other without pause.
+RESTING_SECONDS = 15.0
 
 
 class Watcher(Protocol):
@@ -40,48 +46,67 @@ class Watcher(Protocol):
     def changed(self, message: Message) -> None: ...
 
     def stop(self) -> None:
-        """The lane can deliver no more."""
+        """Nothing more can be delivered."""
 
 
-class Lane(ABC):
-    """The audience of its conversation. Each kind of lane says which requests may get what the server sends.
+class Rounds:
+    """Without `siblings`, all its calls are one client's. With them it is in the pool, and they are its caller's."""
 
-    A change that the server announces on one of `siblings` concerns them all.
-    """
+    conversation: Conversation
+    owes_result = False  # a result that waits for its client is kept with its parked request
 
-    _shares_questions = False  # a call may be asked what belongs to another
-
-    def __init__(self, conversation: Conversation, siblings: Sequence["Lane"] = ()) -> None:
-        self.conversation = conversation
+    def __init__(self, clock: Clock, siblings: Iterable["Rounds"] | None = None) -> None:
         self.catalog = Catalog()
-        self.requests: dict[Request, None] = {}
+        self.calls: dict[Request, None] = {}
         self.watchers: dict[Watcher, None] = {}
+        self._private = siblings is None
         self._siblings = siblings
-        self._clock = conversation.upstream.clock
-        self._prune_timer = NO_TIMER
+        self._clock = clock
+        self._used = False  # for anything but a list
+        self._prune_timer = self._resting_timer = NO_TIMER
         self._held: dict[Question, Timer] = {}  # they came while no call was in flight
 
-    @abstractmethod
-    def _recipients(self) -> list[Request]:
-        """Who may get a notification that names no call, the best first."""
-
-    @abstractmethod
-    def _askable(self) -> list[Request]:
-        """Who may get a question that names no call, the newest first."""
-
-    @property
-    @abstractmethod
-    def _serves_one_client(self) -> bool: ...
+    def serve(self, conversation: Conversation) -> None:
+        self.conversation = conversation
 
     @property
     def listening(self) -> bool:
         return any(watcher.listening for watcher in self.watchers)
 
-    def run(self, request: Request) -> None:
+    @property
+    def working(self) -> bool:
+        return bool(self.calls)
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self.calls)
+
+    @property
+    def full(self) -> bool:
+        return len(self.calls) + len(self.watchers) >= self.conversation.upstream.settings.max_calls
+
+    @property
+    def reserved(self) -> bool:
+        """In the pool, for a request that may get logs or questions."""
+        return len(self.calls) == 1 and next(iter(self.calls)).wants_connection_alone and not self.conversation.shared
+
+    @property
+    def only_request(self) -> Request | None:
+        """The one request that a log or a question must belong to."""
+        request = next(iter(self.calls)) if len(self.calls) == 1 and not self.conversation.shared else None
+        return request if request and request.started else None
+
+    def takes(self, request: Request) -> bool:
+        """In the pool."""
+        return not self.calls or self.conversation.shared or not (request.wants_connection_alone or self.reserved)
+
+    def run(self, request: Request, server_state: ServerState) -> None:
         """Start a request's call, once the server sends logs of its level, and the tool's traits are known."""
-        self.requests[request] = None
+        if not self._used and request.call.message.method not in revisions.LISTS:
+            self._first_use(request)
+        self.calls[request] = None
         self.catalog.follow(self.conversation.line.connection)
-        request.lent(self.conversation, self._start, shares_questions=self._shares_questions)
+        request.lent(self.conversation, server_state, self._start, shares_questions=self._private)
         if request.profile and (self._lacks_catalog(request) or (request.level and self._lacks_level(request))):
             self._prepare(request)
         else:
@@ -91,8 +116,17 @@ class Lane(ABC):
                 self._held.pop(question).cancel()
                 self.questioned(question)
 
+    def _first_use(self, request: Request) -> None:
+        """LangChain declares what it can be asked only with its calls, and some servers ask nothing undeclared."""
+        conversation = self.conversation
+        self._used = True
+        params = request.profile.initialize_params if request.profile and self._private else b""
+        if params and params != conversation.setup.initialize_params and not conversation.calls:
+            conversation.setup.reintroduce(params)
+            conversation.line.disconnect()
+
     def _lacks_level(self, request: Request) -> bool:
-        wanted = request.level and self._serves_one_client
+        wanted = request.level and not self.conversation.shared
         return bool(wanted) and not _includes(self.conversation.setup.level, request.level)
 
     def _lacks_catalog(self, request: Request) -> bool:
@@ -109,7 +143,7 @@ class Lane(ABC):
             if isinstance(outcome, Failure):
                 call.refuse(outcome)
             elif not request.started and self._lacks_level(request) and outcome.declares("logging"):
-                level = min((each.level for each in self.requests if each.level), key=revisions.LOG_LEVELS.index)
+                level = min((each.level for each in self.calls if each.level), key=revisions.LOG_LEVELS.index)
                 self._set("logging/setLevel", {"level": level}, call.credentials, partial(level_set, level))
             else:
                 list_tools()
@@ -144,10 +178,10 @@ class Lane(ABC):
                 ):
                     call.refuse(mismatch)
         if not request.started:
-            self.conversation.start(call)
+            self.conversation.start(call, request.server_state)
 
     def finished(self, request: Request, outcome: Outcome) -> None:
-        del self.requests[request]
+        del self.calls[request]
         if request.call.message.method == "tools/list" and isinstance(outcome, Message) and not outcome.error:
             self.catalog.follow(request.call.connection)
             self.catalog.add(request.call.message, outcome.fields["result"])
@@ -202,40 +236,50 @@ class Lane(ABC):
     def _wanted(self) -> set[str]:
         return {uri for watcher in self.watchers for uri in watcher.uris}
 
-    def stop_watchers(self) -> None:
-        for watcher in list(self.watchers):
-            watcher.stop()
-
     def turn_out(self, revoked: Callable[[Caller], bool], failure: Failure) -> None:
-        for request in [request for request in self.requests if revoked(request.caller)]:
+        for request in [request for request in self.calls if revoked(request.caller)]:
             request.abandon(failure)
         for watcher in [watcher for watcher in self.watchers if revoked(watcher.caller)]:
             watcher.stop()
 
-    def hand_over(self) -> Conversation:
-        """This lane is at its end, and another will serve its conversation."""
-        for timer in self._held.values():
-            timer.cancel()
-        return self.conversation
-
-    def close(self, failure: Failure) -> None:
-        self.conversation.close(failure)
-        for request in list(self.requests):
+    def end(self, failure: Failure) -> None:
+        """Its conversation has closed."""
+        for request in list(self.calls):
             request.call.end(failure)  # one that waits for its user is no call of the conversation's
-        self.stop_watchers()
+        for watcher in list(self.watchers):
+            watcher.stop()
         self._prune_timer.cancel()
+        self._resting_timer.cancel()
+        self._siblings = None
 
     # From the conversation.
 
+    def rested(self) -> None:
+        def stop_watchers() -> None:
+            for watcher in list(self.watchers) if self.conversation.line.state is RESTING else ():
+                watcher.stop()  # its client listens anew, with the credentials that it has by then
+
+        if self.watchers and not self._resting_timer:
+            self._resting_timer = self._clock.after(RESTING_SECONDS, stop_watchers)
+
+    def _recipients(self) -> list[Request]:
+        """Who may get a notification that names no call, the best first."""
+        askable = self._askable() if self._private or self.reserved else []
+        return sorted(askable, key=lambda request: request.parked_at is not None)
+
+    def _askable(self) -> list[Request]:
+        """Who may get a question that names no call, the newest first."""
+        return list(reversed(self.calls)) if self._private or self.only_request else []
+
     def _request_of(self, call: Call | None) -> list[Request]:
-        return [request for request in self.requests if request.call is call] if call else []
+        return [request for request in self.calls if request.call is call] if call else []
 
     def notified(self, message: Message, call: Call | None = None) -> None:
         if message.method in revisions.LIST_CHANGES.values():
-            lanes = self._siblings or [self]
-            for lane in lanes if message.method == revisions.LIST_CHANGES["tools"] else ():
-                lane.catalog.forget()
-            for watcher in [watcher for lane in lanes for watcher in lane.watchers]:
+            concerned = self._siblings or [self]
+            for rounds in concerned if message.method == revisions.LIST_CHANGES["tools"] else ():
+                rounds.catalog.forget()
+            for watcher in [watcher for rounds in concerned for watcher in rounds.watchers]:
                 watcher.changed(message)
         elif message.method == "notifications/resources/updated":
             uri = rawjson.text(message.params.get("uri"))
@@ -245,7 +289,7 @@ class Lane(ABC):
         elif message.method == "notifications/message":
             any(request.logged(message) for request in self._request_of(call) or self._recipients())
         elif message.method == "notifications/elicitation/complete":
-            for request in self.requests:
+            for request in self.calls:
                 request.visited(rawjson.text(message.params.get("elicitationId")))
         elif message.method not in revisions.REMOVED:
             for request in self._request_of(call) or self._recipients()[:1]:
@@ -260,8 +304,8 @@ class Lane(ABC):
             if each.call.message.method in revisions.MAY_ASK and each.call.state is not ENDED
         ]
         if able:
-            min(able, key=_burden).questioned(question, surely_its_own=bool(own) or len(self.requests) == 1)
-        elif self._serves_one_client and not self.requests:
+            min(able, key=_burden).questioned(question, surely_its_own=bool(own) or len(self.calls) == 1)
+        elif not self.calls and (self._private or not (self._used or self.conversation.shared)):
             # Servers ask for the roots right after the handshake.
             self._held[question] = self._clock.after(UNDELIVERED_SECONDS, partial(self._refuse, question))
         else:
@@ -274,35 +318,8 @@ class Lane(ABC):
 
     def withdrawn(self, question: Question, cancellation: Message) -> None:
         self._held.pop(question, NO_TIMER).cancel()
-        for request in self.requests:
+        for request in self.calls:
             request.withdrawn(question)
-
-
-class PrivateLane(Lane):
-    """All its calls are one client's, so any of them may carry a log or a question. That client's session owns it."""
-
-    pinned = False
-    _shares_questions = True
-
-    def __init__(
-        self, dialer: Dialer, start: Conversation | Setup, caller: Caller, give_up: Callable[[], None]
-    ) -> None:
-        """`start` is a conversation to take over, or the setup of a new one."""
-        if isinstance(start, Setup):
-            super().__init__(Conversation(dialer, self, start, caller, give_up))
-        else:
-            super().__init__(start)
-            start.hand_to(self, give_up)
-
-    def _recipients(self) -> list[Request]:
-        return sorted(self._askable(), key=lambda request: request.parked_at is not None)
-
-    def _askable(self) -> list[Request]:
-        return list(reversed(self.requests))
-
-    @property
-    def _serves_one_client(self) -> bool:
-        return True
 
 
 def _burden(request: Request) -> tuple[bool, bool, int, int]:

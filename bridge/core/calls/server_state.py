@@ -1,0 +1,117 @@
+"""Keeps a tool call from running on a connection that lacks what its client's earlier calls set up.
+
+An old server keeps its state in the connection, and any tool call may add to it. So each client remembers which
+connection its tool calls went on. If that has been replaced, its next tool call is refused with `state_lost`.
+
+A model plans several calls in one turn, and its client may send them one by one before the model has read any answer.
+So the refusals go on until the client has paused.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from bridge.core.base.clock import Clock
+from bridge.core.link.connection import Connection
+
+# Refusals end once no tool call has come for the first time, or after the second in any case.
+PAUSE_SECONDS = 1.0
+LONGEST_REFUSAL_SECONDS = 10.0
+# In place of a connection's id: tool calls went on one of another process's, or nobody knows whether there were any.
+_ELSEWHERE = -1
+_UNKNOWN = -2
+
+# Stores the client's record, and then calls its argument.
+Save = Callable[[Callable[[], None]], None]
+
+
+class Admission(Enum):
+    SEND = auto()
+    WAIT = auto()  # until the client's record says that it has called a tool
+    REFUSE = auto()
+
+
+SEND, WAIT, REFUSE = Admission
+
+
+class ServerState:
+    """What one client may have set up at its server. `save` is None for a client of which no record is kept."""
+
+    __slots__ = ("_calls", "_clock", "_connection_id", "_refuses_at_most_until", "_refuses_until", "_save", "_saving")
+
+    def __init__(self, clock: Clock, save: Save | None) -> None:
+        self._clock = clock
+        self._save = save
+        self._saving = False
+        self._connection_id = 0  # until its first tool call
+        self._calls = 0  # those that may have run on that connection
+        self._refuses_until = self._refuses_at_most_until = 0.0
+
+    @property
+    def called(self) -> bool:
+        """The client has called a tool, as far as its record is to say."""
+        return bool(self._connection_id)
+
+    @property
+    def at_stake(self) -> bool:
+        """Without its present connection, the client's next tool call would be refused."""
+        return bool(self._calls)
+
+    def inherit(self, *, certain: bool) -> None:
+        """The client has called a tool in another process, or may have."""
+        self._connection_id = _ELSEWHERE if certain else _UNKNOWN
+        self._calls = 1
+
+    def client_starts(self) -> None:
+        """A client that is just starting expects nothing."""
+        if self._connection_id == _UNKNOWN:
+            self._calls = 0
+
+    def refuses_at_once(self, connection: Connection | None) -> bool:
+        """For a tool call that has just come. If it waited for the server, its client might give up untold."""
+        if self._connection_id != _UNKNOWN:
+            self._look_for_loss(connection)
+        return self._refuses(self._clock.now)
+
+    def admit(self, connection: Connection, came_at: float, on_saved: Callable[[], None]) -> Admission:
+        """For a tool call that is about to be sent. After WAIT, `on_saved` says when to ask again."""
+        if self._connection_id != connection.id:
+            if self._connection_id == _UNKNOWN and not connection.keeps_state:
+                self._calls = 0
+            self._look_for_loss(connection)
+        if self._refuses(came_at):
+            return REFUSE
+        if not connection.keeps_state:
+            return SEND
+        first = not self._connection_id
+        self._connection_id = connection.id
+        if first and self._save:
+            # The record comes first: after a crash, nothing else would show that the client has state to lose.
+            self._saving = True
+            self._save(lambda: self._saved(on_saved))
+        if self._saving:
+            return WAIT
+        self._calls += 1
+        return SEND
+
+    def not_run(self, connection: Connection) -> None:
+        """A tool call that was admitted has provably not run."""
+        if self._connection_id == connection.id and self._calls:
+            self._calls -= 1
+
+    def close(self) -> None:
+        self._save = None
+
+    def _saved(self, on_saved: Callable[[], None]) -> None:
+        self._saving = False
+        on_saved()
+
+    def _look_for_loss(self, connection: Connection | None) -> None:
+        if self._calls and not (connection and connection.id == self._connection_id and not connection.failure):
+            self._calls = 0
+            self._refuses_until = self._clock.now + PAUSE_SECONDS
+            self._refuses_at_most_until = self._clock.now + LONGEST_REFUSAL_SECONDS
+
+    def _refuses(self, came_at: float) -> bool:
+        if refused := came_at < self._refuses_until:
+            self._refuses_until = min(self._clock.now + PAUSE_SECONDS, self._refuses_at_most_until)
+        return refused

@@ -1,0 +1,348 @@
+"""One client of one upstream, over all its requests: its conversation, when that rests or ends, and its record.
+
+It gives up its connection after --idle-timeout, or once it has left, and gets another at its next request. It ends
+after --session-ttl. A client with a session has an `Outbox` of streams for its audience, and any other has `Rounds`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+from bridge.core.base.caller import Caller
+from bridge.core.base.clock import NO_TIMER
+from bridge.core.calls.conversation import Conversation, GiveUp
+from bridge.core.calls.server_state import ServerState
+from bridge.core.clients.access import Access
+from bridge.core.clients.guest import Guest
+from bridge.core.clients.record import Record, forwarding_of, key_of
+from bridge.core.delivery.outbox import Outbox
+from bridge.core.link.dialer import Dialer
+from bridge.core.link.send import Confirm
+from bridge.core.link.setup import Setup
+from bridge.core.status.clients import CHANNELS, SESSIONLESS, STORED, ClientKey
+from bridge.core.translation.rounds import Rounds
+from bridge.errors import STATE_GONE, Failure
+from bridge.logs import log
+from bridge.wire import programs, revisions
+from bridge.wire.message import Message
+
+A = TypeVar("A", Outbox, Rounds)
+# "release" leaves the record for another process to take. "delete" also forgets that the client's ID has been used.
+Action = Literal["save", "release", "forget", "delete"]
+Presence = Literal["here", "gone", "unknown"]
+
+# A client that has closed its GET stream, and lives, opens another within the first time. From then on a newcomer of
+# the same caller may have its place. After the second time it has left, and its connection closes.
+RETURN_SECONDS = 2.0
+LEFT_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class Write:
+    """Order: change a client's record in the store."""
+
+    client: "Client[Any]"
+    action: Action
+    done: Callable[[], object] | None = None  # called once other replicas can find it, or the store has failed
+    durable: bool = False  # `done` also waits until the record would outlive a crash
+
+
+class Client(Generic[A]):
+    """Whoever makes it must give it a conversation, with `converse` or `join`. `on_end` hears once of its end.
+
+    `client_id` is the secret that leads to it, and is empty for one that the pool lends.
+    """
+
+    conversation: Conversation
+
+    def __init__(
+        self,
+        dialer: Dialer,
+        client_id: str,
+        caller: Caller,
+        transport: str,
+        audience: A,
+        on_end: Callable[["Client[Any]"], None],
+        use_key: str = "",
+    ) -> None:
+        self.upstream = dialer.upstream
+        self.id = client_id
+        self.key = key_of(client_id)
+        self.use_key = use_key  # if the client chose its ID: where the store notes that the ID has called a tool
+        self.name = self.key[:8] if client_id else "pool"  # for logs and listings
+        self.transport = transport
+        self.revision = ""  # empty until `initialize` has been answered
+        self.program = ""  # the name that it gives itself
+        self.caller = caller  # who opened it here
+        self.share = caller.share
+        self.audience: A = audience
+        self.access = Access(client_id, caller)
+        self.guest: Guest | None = None  # if it is a session under --sharing single
+        self.epoch = 1  # rises with each change of owner
+        self.opening = False  # `initialize` is under way
+        self.borrowers = 0  # in the pool: those who rely on its conversation without a call, so that it must not end
+        self.closed = False
+        self.dialer = dialer
+        self._clock = dialer.process.clock
+        self._on_end = on_end
+        stored = transport in STORED and dialer.process.keeps_records
+        self.server_state = ServerState(self._clock, self._save_durably if stored else None)
+        self.last_used = self._clock.now
+        self.left_at = math.inf  # when it closed its last GET stream, if nothing has come from it since
+        self.created = self._stored_at = self._clock.unix_time(self.last_used)
+        self._dormant = False  # it has no connection to watch, so its timer is set for its end
+        self._timer = self._leaving_timer = NO_TIMER
+
+    @property
+    def summary_key(self) -> ClientKey:
+        return self.program, self.transport, self.revision
+
+    @property
+    def working(self) -> bool:
+        """It waits for the upstream."""
+        return self.opening or self.audience.working
+
+    @property
+    def busy(self) -> bool:
+        return self.working or (self.conversation.owes_answer if self.guest else self.conversation.busy)
+
+    @property
+    def precious(self) -> bool:
+        return self.audience.listening and self.server_state.at_stake
+
+    @property
+    def movable(self) -> bool:
+        """Another replica could take it over."""
+        return bool(self.revision) and self.transport not in CHANNELS
+
+    @property
+    def presence(self) -> Presence:
+        """Whether it is still running. Many clients say nothing when they exit."""
+        if self._clock.now >= self.left_at + RETURN_SECONDS:
+            return "gone"
+        return "here" if self.audience.listening or self.audience.calls or self.left_at < math.inf else "unknown"
+
+    def log(self, event: str, **fields: object) -> None:
+        if self.id:
+            log.info(event, upstream=self.upstream.label, session=self.name, **fields)
+
+    def too_many_calls(self) -> Failure:
+        limit = self.upstream.settings.max_calls
+        text = f"this session already has {limit} calls in flight (--max-calls). Wait for one to end."
+        return Failure("at_capacity", text)
+
+    # Its conversation.
+
+    def converse(self, initialize_params: bytes, caller: Caller) -> None:
+        """Begin a conversation of its own. Raises Failure if the params are too large."""
+        pooled = self.transport == SESSIONLESS
+        self.conversation = Conversation(
+            self.dialer,
+            self.audience,
+            Setup(initialize_params),
+            caller,
+            self.server_state,
+            self._end_if_idle,
+            name=self.name,
+            pooled=pooled,
+            shared=pooled and self.upstream.shares_connections,
+            hasty=isinstance(self.audience, Outbox) and programs.named(self.program).hasty,
+        )
+        self.audience.serve(self.conversation)
+        self.set_timer()
+
+    def join(self, guest: Guest) -> None:
+        """Use the conversation that everyone shares."""
+        self.guest = guest
+        self.conversation = guest.conversation
+        self.set_timer()
+
+    def begin_opening(self, program: str, initialize_params: bytes, caller: Caller) -> None:
+        self.program = program
+        if not self.guest:
+            unused = self.conversation
+            self.converse(initialize_params, caller)
+            unused.close(Failure("session_closed", "the session has a new conversation"))
+        self.opening = True
+
+    def opened(self, revision: str, caller: Caller) -> None:
+        self.opening = False
+        self.revision = revision
+        self.access.opened_with(caller.credentials)
+        self.log("session opened", client=self.program, revision=revision, transport=self.transport)
+
+    def failed_to_open(self, failure: Failure) -> None:
+        """On a channel, the client may send `initialize` again."""
+        self.opening = False
+        if not self.guest:
+            self.conversation.close(failure)
+
+    def check_credentials(self, caller: Caller, messages: list[Message], done: Confirm) -> GiveUp | None:
+        """Changed or stale credentials must satisfy the upstream before they get anything that the client holds."""
+        if caller.credentials.strength < self.access.strength:
+            text = "the session was opened with credentials, and this request has none"
+            raise Failure("unauthorized", text, challenge="Bearer")
+        # The upstream judges an answer itself, and `mcp` 1.2 deadlocks at a ping while it waits for one.
+        if not self.revision or (messages and not any(message.method for message in messages)):
+            done(None)
+            return None
+        self.touch()
+        return self.access.check(self.conversation, caller.credentials, done)
+
+    # Being idle, and leaving without a word.
+
+    def touch(self, *, for_call: bool = False) -> None:
+        """A request has come for it."""
+        self.last_used = self._clock.now
+        if for_call:
+            self.dialer.limits.sessions.touch(self)
+        if self.left_at < math.inf:
+            self._forget_leaving()
+        if self._dormant and not self.closed:
+            self._check_idle()
+
+    def borrowed(self) -> None:
+        self.borrowers += 1
+        self.dialer.limits.sessions.remove(self)
+        self.touch()
+
+    def given_back(self) -> None:
+        self.borrowers -= 1
+
+    def call_ended(self) -> None:
+        self.last_used = self._clock.now
+
+    def stopped_listening(self) -> None:
+        """It has closed its last GET stream."""
+        self.touch()
+        self.left_at = self._clock.now
+        if self.closed or self.guest:
+            return
+        self._leaving_timer = self._clock.after(LEFT_SECONDS, self._has_left)
+        line = self.conversation.line
+        if line.principal is not None and line.connection:
+            self.dialer.departures.note(line.principal, self._give_way, self.left_at + RETURN_SECONDS)
+
+    def _has_left(self) -> None:
+        if self._give_way():
+            self.dialer.departures.forget(self.conversation.line.principal, self._give_way)
+        else:
+            self._leaving_timer = self._clock.after(RETURN_SECONDS, self._has_left)
+
+    def _give_way(self) -> bool:
+        if idle := not self.audience.calls:
+            self.rest("its client has left")
+        return idle
+
+    def _forget_leaving(self) -> None:
+        self.left_at = math.inf
+        self._leaving_timer.cancel()
+        self.dialer.departures.forget(self.conversation.line.principal, self._give_way)
+
+    def set_timer(self) -> None:
+        settings = self.upstream.settings
+        self._timer.cancel()
+        if self._dormant:
+            self._timer = self._clock.at(self.last_used + settings.session_ttl, self._check_idle)
+        else:
+            self._timer = self._clock.after(min(settings.idle_timeout, settings.session_ttl) / 4, self._check_idle)
+
+    def _check_idle(self) -> None:
+        now = self._clock.now
+        settings = self.upstream.settings
+        expired = now >= self.last_used + settings.session_ttl
+        if self.busy or self.audience.listening or (expired and self.borrowers):
+            self.last_used = now
+        elif expired:
+            self.end("expired")
+            return
+        idle = now - self.last_used >= settings.idle_timeout
+        self._dormant = idle and not (self.opening or self.conversation.line.connecting)
+        if self._dormant:
+            self.rest("--idle-timeout")
+        # The record is renewed before it expires. That goes by the time of day, which runs on while a machine sleeps.
+        if self._clock.unix_time(self.last_used) - self._stored_at > settings.session_ttl / 4:
+            self._stored_at = self._clock.unix_time(self.last_used)
+            self.save()
+        self.set_timer()
+
+    def rest(self, why: str) -> None:
+        """Give up the connection. The next request opens another."""
+        if self.conversation.line.connection and not self.guest:
+            self.log("session idle", why=why)
+            self.conversation.line.disconnect()
+
+    # Its end.
+
+    def evict(self) -> None:
+        self.end("evicted at --max-sessions")
+
+    def _end_if_idle(self) -> None:
+        if not (self.busy or self.borrowers):
+            self.end("evicted at --max-buffered")
+
+    def end(self, why: str, action: Action | None = "forget", failure: Failure | None = None) -> None:
+        """`action` is what becomes of its record. It has none if another replica has adopted the client."""
+        if self.closed:
+            return
+        self.closed = True
+        self._timer.cancel()
+        self._forget_leaving()
+        self.dialer.limits.sessions.remove(self)
+        self._on_end(self)
+        failure = failure or Failure("session_closed", f"the session was closed ({why}). {STATE_GONE}")
+        (self.guest or self.conversation).close(failure)
+        self.audience.end(failure)
+        self.server_state.close()
+        if self.revision:
+            self.log("session closed", why=why)
+        if action and self.id:
+            self.dialer.process.order(Write(self, action))
+
+    # For the store.
+
+    def save(self, done: Callable[[None], object] | None = None) -> None:
+        """With `done` it is stored at once, since its client may show a new id to another replica next."""
+        if self.id and (done or not self.closed):
+            self.dialer.process.order(Write(self, "save", done and partial(done, None)))
+
+    def _save_durably(self, done: Callable[[], None]) -> None:
+        self.dialer.process.order(Write(self, "save", done, durable=True))
+
+    def record(self) -> Record:
+        setup = self.conversation.setup
+        return Record(
+            epoch=self.epoch,
+            upstream=self.upstream.name,
+            transport=self.transport,
+            revision=self.revision,
+            client=self.program,
+            binding=self.access.binding,
+            demands=self.access.strength,
+            forwarding=forwarding_of(self.upstream.settings),
+            created=self.created,
+            called=int(self.server_state.called),
+            level=setup.level,
+            hello=setup.initialize_params if self.revision else b"",
+            subscriptions=b"\n".join(spelled for uri, spelled in setup.subscriptions.items() if self._renews(uri)),
+        )
+
+    def _renews(self, uri: str) -> bool:
+        """A client without a session must listen anew in any case."""
+        return uri in self.guest.uris if self.guest else self.revision != revisions.STATELESS
+
+    def restore(self, record: Record, *, new: bool) -> None:
+        """Become what a record describes: another process's client, or a `new` one that begins here."""
+        self.revision = record.revision
+        self.program = record.client
+        self.created = record.created
+        self.epoch = record.epoch
+        if record.called and not self.upstream.settings.keeps_no_state:
+            self.server_state.inherit(certain=not new)
+        if not new:
+            self.access.adopted(had_credentials=bool(record.demands))
+            self.access.demand(record.demands if record.forwarding == forwarding_of(self.upstream.settings) else 0)
+        event = "session opened" if new else "session adopted"
+        self.log(event, client=self.program, revision=self.revision, transport=self.transport, epoch=self.epoch)

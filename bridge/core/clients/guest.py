@@ -1,0 +1,85 @@
+"""A session under --sharing single, where all clients have one conversation."""
+
+from collections.abc import Callable
+
+from msgspec import Raw
+
+from bridge.core.base.caller import Caller
+from bridge.core.base.process import ignore
+from bridge.core.calls.call import Call
+from bridge.core.calls.server_state import ServerState
+from bridge.core.delivery.outbox import Outbox
+from bridge.core.translation.rounds import Rounds
+from bridge.errors import Failure
+from bridge.wire import rawjson
+from bridge.wire.message import EMPTY_RESULT, Message
+
+
+class Guest:
+    """It watches the `host`, which is that conversation's audience, for list changes and the session's own updates.
+
+    `on_call` hears of each of its calls, and `on_close` of its end.
+    """
+
+    def __init__(
+        self, host: Rounds, caller: Caller, outbox: Outbox, on_call: Callable[[], None], on_close: Callable[[], None]
+    ) -> None:
+        self.conversation = host.conversation
+        self.caller = caller
+        self.uris: set[str] = set()
+        self._host = host
+        self._outbox = outbox
+        self._on_call = on_call
+        self._on_close = on_close
+        host.watch(self)
+
+    def restore(self, subscriptions: dict[str, bytes]) -> None:
+        """The connection may be open already, with the subscriptions of others."""
+        conversation = self.conversation
+        self.uris = set(subscriptions)
+        for uri in subscriptions.keys() - conversation.setup.subscriptions.keys():
+            if conversation.line.connection or conversation.line.connecting:
+                self._host.subscribe(Raw(subscriptions[uri]), conversation.line.credentials, ignore)
+            else:
+                conversation.setup.add({uri: subscriptions[uri]})
+
+    def start(self, call: Call, server_state: ServerState) -> None:
+        self._on_call()
+        method = call.message.method
+        uri = rawjson.text(call.message.params.get("uri"))
+        if method == "resources/subscribe":
+            self.uris.add(uri)
+        elif method == "resources/unsubscribe":
+            self.uris.discard(uri)
+            self._host.prune_soon()
+        subscribed = method == "resources/subscribe" and uri in self.conversation.setup.subscriptions
+        if subscribed or method in ("logging/setLevel", "resources/unsubscribe"):
+            call.end(EMPTY_RESULT)
+        elif method.startswith("tasks/"):
+            call.end(Failure("method_not_found", "tasks would cross between clients under --sharing single"))
+        else:
+            self.conversation.start(call, server_state)
+
+    def setter_ended(self) -> None:
+        """Forget the subscriptions that the server has refused."""
+        pending = [call.message for call in self._outbox.calls if call.message.method == "resources/subscribe"]
+        wanted = {rawjson.text(message.params.get("uri")) for message in pending}
+        self.uris &= self.conversation.setup.subscriptions.keys() | wanted
+
+    def close(self, failure: Failure) -> None:
+        for call in list(self._outbox.calls):
+            call.cancel(failure)
+        self._host.unwatch(self)
+        self._on_close()
+
+    # For the host.
+
+    @property
+    def listening(self) -> bool:
+        return self._outbox.listening
+
+    def changed(self, message: Message) -> None:
+        self._outbox.notified(message)
+
+    def stop(self) -> None:
+        """A session outlasts whatever happens to the connection."""

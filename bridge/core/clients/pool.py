@@ -1,0 +1,259 @@
+"""Lends conversations to requests that name no client: under --sharing, or where the server keeps no state.
+
+Each caller has a few clients, oldest first, and a request takes the first that suits it. A call that may get a log or a
+question needs one to itself, since an old server does not say which call those belong to. When all are taken, and
+there is no room for another connection, it waits its turn.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from bridge.core.base.caller import Caller
+from bridge.core.base.clock import NO_TIMER, Timer
+from bridge.core.clients.client import Client
+from bridge.core.link.dialer import Dialer
+from bridge.core.link.setup import OWN_PARAMS
+from bridge.core.status.clients import SESSIONLESS
+from bridge.core.translation.request import Request
+from bridge.core.translation.rounds import Rounds
+from bridge.core.translation.subscription import Subscription
+from bridge.errors import Failure
+from bridge.wire.message import Outcome
+
+# A request that was parked more lately than this is probably being answered, and does not give way to a new one.
+PARKED_GRACE_SECONDS = 5.0
+# How often waiting requests look for room, and how often clients without a connection are looked over.
+_POLL_SECONDS = 0.25
+_SWEEP_SECONDS = 15.0
+_CANNOT_TELL_APART = (
+    "callers without credentials cannot be told apart, so each of their requests opens a connection. "
+    "To reuse connections, set --token, --caller-header or --sharing all"
+)
+
+Pooled = Client[Rounds]
+
+
+class _OneOff:
+    """The key of a caller who cannot be recognised again."""
+
+
+class Pool:
+    """One for each upstream. A client never serves two callers, unless --sharing says so."""
+
+    def __init__(self, dialer: Dialer) -> None:
+        self.by_caller: dict[Hashable, dict[Rounds, Pooled]] = {}
+        self._dialer = dialer
+        self._upstream = dialer.upstream
+        self._clock = dialer.process.clock
+        self._keys: dict[Pooled, Hashable] = {}
+        self._queues: dict[Hashable, dict[Request, Timer]] = {}
+        self._in_flight = Counter[int]()  # by share
+        self._poll = self._sweeper = NO_TIMER
+        self._closed: Failure | None = None
+
+    @property
+    def clients(self) -> list[Pooled]:
+        return list(self._keys)
+
+    def run(self, request: Request) -> None:
+        key = self._key(request.caller)
+        if isinstance(key, _OneOff) and self._upstream.settings.sharing != "none":
+            self._dialer.status.warn_once(_CANNOT_TELL_APART)
+        if refusal := self._count(request.caller):
+            request.call.refuse(refusal)
+        elif (request.wants_connection_alone and key in self._queues) or not self._lend(key, request):
+            timer = self._clock.after(self._upstream.settings.request_timeout, partial(self._expire, request))
+            self._queues.setdefault(key, {})[request] = timer
+            request.when_ended(partial(self._left_queue, key, request))
+            self._serve_soon(0)
+
+    def subscribe(self, subscription: Subscription, initialize_params: bytes) -> None:
+        def ended() -> None:
+            self._uncount(subscription.caller)
+            self.give_back(client)
+
+        try:
+            client = self.borrow(subscription.caller, initialize_params)
+        except Failure as failure:
+            subscription.open(failure.bare())
+            return
+        refusal = self._count(subscription.caller)
+        subscription.when_ended(partial(self.give_back, client) if refusal else ended)
+        subscription.open(refusal or client.audience)
+
+    def borrow(self, caller: Caller, initialize_params: bytes = OWN_PARAMS) -> Pooled:
+        """For work that gets no logs or questions, and so holds up no call. Raises Failure."""
+        if self._closed:
+            raise self._closed
+        client = self._find(self._key(caller), caller, initialize_params, None)
+        if client is None:
+            raise Failure("at_capacity", "all connections of this caller (--max-channels-per-caller) are busy.")
+        client.borrowed()
+        return client
+
+    def give_back(self, client: Pooled) -> None:
+        client.given_back()
+        self._released(client)
+
+    def turn_out(self, revoked: Callable[[Caller], bool], failure: Failure) -> None:
+        for request in [request for queue in self._queues.values() for request in queue if revoked(request.caller)]:
+            request.call.refuse(failure)
+        for client in self.clients:
+            client.audience.turn_out(revoked, failure)
+            if not client.conversation.shared and revoked(client.caller):
+                client.end("its token was revoked", failure=failure)
+
+    def close(self, failure: Failure) -> None:
+        self._closed = failure
+        for request in [request for queue in self._queues.values() for request in queue]:
+            request.call.refuse(failure)
+        for client in self.clients:
+            client.end("shutdown", failure=failure)
+        self._sweeper.cancel()
+        self._poll.cancel()
+
+    # Lending.
+
+    def _key(self, caller: Caller) -> Hashable:
+        if self._upstream.shares_connections:
+            return caller.credentials
+        return caller.principal if caller.recognisable and self._upstream.settings.sharing != "none" else _OneOff()
+
+    def _count(self, caller: Caller) -> Failure | None:
+        limit = self._upstream.settings.max_calls
+        share = caller.share
+        if self._closed or self._in_flight[share] >= limit:
+            text = f"this caller already has {limit} calls in flight (--max-calls)."
+            return self._closed or Failure("at_capacity", text)
+        self._in_flight[share] += 1
+        return None
+
+    def _uncount(self, caller: Caller) -> None:
+        share = caller.share
+        if others := self._in_flight.pop(share) - 1:
+            self._in_flight[share] = others
+
+    def _lend(self, key: Hashable, request: Request) -> bool:
+        params = request.profile.initialize_params if request.profile else OWN_PARAMS
+        client = self._find(key, request.caller, params, request)
+        if client:
+            self._dequeue(key, request)
+            client.touch()
+            request.when_ended(partial(self._ended, client, request))
+            client.audience.run(request, client.server_state)
+        return client is not None
+
+    def _find(self, key: Hashable, caller: Caller, initialize_params: bytes, request: Request | None) -> Pooled | None:
+        """A client that suits, or a new one. None if the caller must wait for one."""
+        if self._upstream.shares_connections:
+            initialize_params = OWN_PARAMS
+        clients = self.by_caller.get(key, {})
+        taken = False
+        for rounds, client in clients.items():
+            if client.conversation.setup.initialize_params == initialize_params:
+                if request is None or rounds.takes(request):
+                    return client
+                taken = True
+        if taken and not self._dialer.has_room:  # it can wait for its own, so it costs nobody else a connection
+            return None
+        if len(clients) >= self._upstream.settings.max_channels_per_caller:
+            spare = next(filter(_is_unused, clients.values()), None)  # initialized for another program
+            if spare is None:
+                return None
+            spare.end("evicted at --max-channels-per-caller")
+        clients = self.by_caller.setdefault(key, {})
+        rounds = Rounds(self._clock, siblings=clients)
+        client = clients[rounds] = Client(self._dialer, "", caller, SESSIONLESS, rounds, self._forget)
+        self._keys[client] = key
+        client.converse(initialize_params, caller)
+        self._sweep_later()
+        return client
+
+    def _ended(self, client: Pooled, request: Request, outcome: Outcome) -> None:
+        rounds = client.audience
+        had_it_alone = rounds.reserved
+        rounds.finished(request, outcome)
+        connection = request.cut_short_on(outcome)
+        if had_it_alone and connection and connection is client.conversation.line.connection:
+            client.conversation.line.disconnect()
+        self._uncount(request.caller)
+        self._released(client)
+
+    def _released(self, client: Pooled) -> None:
+        client.call_ended()
+        line = client.conversation.line
+        # Without --sharing, a connection that turns out to keep state must serve no further request.
+        keeps_state = line.connection and line.connection.keeps_state and not self._upstream.settings.shares_state
+        reusable = line.greeting and not (keeps_state or isinstance(self._keys.get(client), _OneOff))
+        if not reusable and _is_unused(client):
+            client.end("no longer needed")
+        if self._queues:
+            self._serve_soon(0)
+
+    def _forget(self, client: Client[Any]) -> None:
+        key = self._keys.pop(client)
+        del self.by_caller[key][client.audience]
+        if not self.by_caller[key]:
+            del self.by_caller[key]
+
+    def _sweep_later(self) -> None:
+        if self._keys and not self._sweeper:
+            seconds = min(self._upstream.settings.idle_timeout / 4, _SWEEP_SECONDS)
+            self._sweeper = self._clock.after(seconds, self._sweep)
+
+    def _sweep(self) -> None:
+        """A client without a connection stays only to report its lost state, and then counts against --max-sessions."""
+        sessions = self._dialer.limits.sessions
+        for client in self.clients:
+            if _is_unused(client) and not (client.conversation.line.connection or client in sessions):
+                if client.server_state.at_stake and sessions.has_room:
+                    sessions.add(client)
+                else:
+                    client.end("no longer needed")
+        self._sweep_later()
+
+    # Waiting.
+
+    def _dequeue(self, key: Hashable, request: Request) -> None:
+        queue = self._queues.get(key)
+        if queue and request in queue:
+            queue.pop(request).cancel()
+            if not queue:
+                del self._queues[key]
+
+    def _left_queue(self, key: Hashable, request: Request, _: Outcome) -> None:
+        self._dequeue(key, request)
+        self._uncount(request.caller)
+
+    def _serve_soon(self, seconds: float) -> None:
+        """Never at once: a request that fails at once would serve the next from inside this one, a thousand deep."""
+        self._poll.cancel()
+        self._poll = self._clock.after(seconds, self._serve)
+
+    def _serve(self) -> None:
+        for key, queue in list(self._queues.items()):
+            while queue and self._lend(key, next(iter(queue))):
+                pass
+            if queue:
+                self._end_longest_parked(key)
+        if self._queues and not self._poll:
+            self._serve_soon(_POLL_SECONDS)
+
+    def _end_longest_parked(self, key: Hashable) -> None:
+        long_ago = self._clock.now - PARKED_GRACE_SECONDS
+        requests = [request for rounds in self.by_caller.get(key, ()) if (request := rounds.only_request)]
+        if parked := [each for each in requests if each.parked_at is not None and each.parked_at <= long_ago]:
+            oldest = min(parked, key=lambda request: request.parked_at or 0)
+            oldest.abandon(Failure("cancelled", "the parked call gave way at --max-channels-per-caller"))
+
+    def _expire(self, request: Request) -> None:
+        timeout = self._upstream.settings.request_timeout
+        limits = "--max-channels-per-caller, --max-connections or --max-processes"
+        text = f"all connections of this caller ({limits}) stayed busy for {timeout:g} s."
+        request.call.refuse(Failure("at_capacity", text))
+
+
+def _is_unused(client: Pooled) -> bool:
+    return not (client.audience.calls or client.borrowers)

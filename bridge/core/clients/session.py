@@ -1,0 +1,188 @@
+"""What a client can do in a session, which begins with `initialize`, whatever carries its messages."""
+
+from collections.abc import Callable
+from functools import partial
+
+from bridge.core.base.caller import Caller, Credentials
+from bridge.core.base.plain import Plain
+from bridge.core.base.process import ignore
+from bridge.core.calls.call import ACCEPTANCE, Call
+from bridge.core.calls.conversation import GiveUp
+from bridge.core.clients.client import Client
+from bridge.core.delivery.outbox import Outbox
+from bridge.core.delivery.stream import Event, Kind, Reader, Stream
+from bridge.core.link.send import Confirm
+from bridge.core.link.setup import Greeting
+from bridge.core.status.clients import CHANNELS
+from bridge.errors import Failure
+from bridge.wire import mend, rawjson, revisions, server_errors, stateless, tools
+from bridge.wire import message as jsonrpc
+from bridge.wire.event_id import EventId
+from bridge.wire.message import Message, Outcome
+
+Session = Client[Outbox]
+
+
+def is_primed(session: Session) -> bool:
+    """Its streams begin with an event that has an id and no data. Older clients choke on that."""
+    return session.revision >= revisions.NEWEST_HANDSHAKE and not session.audience.program.chokes_on_priming
+
+
+def initialize(session: Session, request: Message, caller: Caller, done: Callable[[bytes | Failure], object]) -> GiveUp:
+    """`done` gets the response."""
+    if session.revision or session.opening or session.closed:
+        raise Failure("invalid_request", "this session is past its `initialize`")
+    status = session.dialer.status
+
+    def greeted(outcome: Greeting | Failure) -> None:
+        if isinstance(outcome, Failure):
+            session.failed_to_open(outcome)
+            done(outcome)
+            return
+        session.opened(revisions.agree(rawjson.text(request.params.get("protocolVersion"))), caller)
+        status.clients.answered(status.clients.seen(session.summary_key))
+        result: dict[str, object] = {**outcome.members, "protocolVersion": session.revision}
+        if session.guest:
+            result["capabilities"] = stateless.deliverable(outcome.members, logs=False)
+        done(jsonrpc.result(request.id, result))
+
+    request = mend.from_client(request, status.mended)
+    program = jsonrpc.client_name(request.params.get("clientInfo"))
+    session.begin_opening(program, bytes(request.fields.get("params", b"{}")), caller)
+    session.audience.introduce(program, session.epoch)
+    return session.conversation.greet(caller.credentials, greeted)
+
+
+def call(session: Session, request: Message, sender: Caller, stream: Stream, judged: Confirm | None = None) -> Call:
+    """`judged` hears once whether the upstream denies the credentials. It returns true if it tells the client."""
+    session.touch(for_call=True)
+    dialer = session.dialer
+    outbox = session.audience
+    reply = _Reply(session, stream, judged, request)
+    call = Call(dialer.upstream, dialer.status, dialer.inquiry, request, sender.credentials, reply)
+    call.introduce(session.summary_key, session.caller, session.name, sender.logged)
+    if len(outbox.calls) >= dialer.upstream.settings.max_calls:
+        call.refuse(session.too_many_calls())
+        return call
+    outbox.add_call(call, stream)
+    if stream.unanswered is None:
+        reply.hold_request()
+    else:
+        stream.when_cut(reply.hold_request)  # a dropped POST does not cancel its calls
+    (session.guest or session.conversation).start(call, session.server_state)
+    return call
+
+
+def tell(session: Session, message: Message, credentials: Credentials, done: Confirm) -> GiveUp | None:
+    """Pass on a notification or an answer."""
+
+    def delivered(outcome: Outcome) -> None:
+        done(outcome if isinstance(outcome, Failure) else None)
+
+    session.touch()
+    conversation = session.conversation
+    method = message.method
+    if not method and (question := conversation.questions.open.get(jsonrpc.our_id(message.id))):
+        session.audience.answered(question)
+        conversation.answer(question, message, credentials, done)
+        return None
+    # A conversation sends its own `initialized`, and one that is shared has declared no roots.
+    pointless = ("", "notifications/initialized", "notifications/roots/list_changed" if conversation.shared else "")
+    if method == "notifications/cancelled":
+        _cancel(session, message)
+    elif method not in pointless:
+        return conversation.request(message, credentials, delivered, ACCEPTANCE)
+    done(None)
+    return None
+
+
+def listen(session: Session, last: EventId | None, reader: Reader) -> Stream:
+    if session.closed:
+        raise Failure("session_closed", "the session has ended")
+    session.touch()
+    already_read = list(session.audience.gets)
+    stream = session.audience.listen(last, reader)
+    if stream.unanswered is None and stream not in already_read:
+        stream.when_cut(partial(_stream_ended, session, stream))
+    if session.revision:
+        session.conversation.line.stay_connected()
+    return stream
+
+
+def limit_reading(session: Session, stream: Stream, due: float | None) -> None:
+    """Have the present reader end its response by then, but only if the client would come back for the rest."""
+    if due is not None and is_primed(session) and stream.takes_events:
+        stream.pause_at(due)
+
+
+def _cancel(session: Session, notice: Message) -> None:
+    request_id = notice.params.get("requestId", b"")
+    # Of several calls with one id, the oldest is the likeliest to have been given up.
+    for call in session.audience.calls:
+        if jsonrpc.same_id(call.message.id, request_id):
+            # The stream must end with a response: clients resume one that merely closes, for ever.
+            call.cancel(Failure("cancelled", "the client cancelled the request"), notice)
+            return
+
+
+def _stream_ended(session: Session, stream: Stream) -> None:
+    """A GET stream that the bridge has ended itself says nothing about the client."""
+    if session.audience.listening or stream.must_pause:
+        session.touch()
+    else:
+        session.stopped_listening()
+
+
+class _Reply(Plain):
+    """The sink of a session's call."""
+
+    _session: Session
+    _stream: Stream
+    _judged: Confirm | None
+    _request: Message | None  # until the call has ended
+    _held: int = 0
+
+    def hold_request(self) -> None:
+        """Whatever brought the request is over, so from now on it is the call that holds its bytes."""
+        if self._request and not self._held:
+            self._held = self._request.size
+            self._session.audience.charge(self._held)
+
+    def accepted(self) -> None:
+        self._stream.accepted()
+        if self._judged:
+            self._judge(None)
+
+    def progressed(self, notification: bytes) -> None:
+        if self._stream.form != "json":
+            self._stream.push(Event(Kind.NOTIFICATION, notification))
+        elif gets := self._session.audience.gets:
+            gets[-1].push(Event(Kind.NOTIFICATION, notification))
+
+    def ended(self, call: Call, outcome: Outcome) -> None:
+        session = self._session
+        self._request = None
+        if self._held:
+            session.audience.charge(-self._held)
+        failure = outcome if isinstance(outcome, Failure) else None
+        denied = self._judged and self._judge(failure if failure and failure.denies_client else None)
+        # On one channel, no POST waits for the end of a cancelled call.
+        unwanted = failure and failure.reason == "cancelled" and session.transport in CHANNELS
+        if not (denied or unwanted):
+            if isinstance(outcome, Failure):
+                outcome = tools.for_model(call.message, outcome)
+            elif outcome.error:
+                outcome = server_errors.for_session(outcome, session.revision)
+            self._stream.respond(call.message.id, outcome)
+        session.audience.remove_call(call)
+        session.call_ended()
+        if call.message.method in revisions.SETTERS:
+            if session.guest:
+                session.guest.setter_ended()
+            session.save()
+
+    def _judge(self, denial: Failure | None) -> bool:
+        """Whether a denial has reached the client this way."""
+        judged = self._judged or ignore
+        self._judged = None
+        return bool(judged(denial) and denial)

@@ -1,0 +1,149 @@
+"""The clients of one upstream that this process serves.
+
+A request leads to its client in one of three ways: by a session id that the bridge has given out, by an ID that the
+client has chosen, or through the pool. The bridge never guesses.
+"""
+
+from functools import partial
+from typing import Any
+
+from bridge.core.base.caller import Caller
+from bridge.core.clients.client import Client
+from bridge.core.clients.guest import Guest
+from bridge.core.clients.pool import Pool
+from bridge.core.clients.record import Record
+from bridge.core.clients.session import Session
+from bridge.core.delivery.outbox import Outbox
+from bridge.core.link.dialer import Dialer
+from bridge.core.link.setup import OWN_PARAMS
+from bridge.core.status.clients import OLD_TRANSPORT, STREAMABLE
+from bridge.core.translation.request import Request
+from bridge.core.translation.rounds import Rounds
+from bridge.core.translation.subscription import Subscription
+from bridge.errors import Failure
+from bridge.wire import rawjson, revisions
+from bridge.wire.message import Outcome
+
+
+class Clients:
+    """A client is served for as long as it is in `by_id`, or in the pool. Making one may raise Failure."""
+
+    def __init__(self, dialer: Dialer) -> None:
+        self.by_id: dict[str, Client[Any]] = {}
+        self.pool = Pool(dialer)
+        self._dialer = dialer
+        self._upstream = dialer.upstream
+        self.all_share = dialer.upstream.settings.sharing == "single"  # one conversation, which the pool has
+
+    @property
+    def every(self) -> list[Client[Any]]:
+        return [*self.by_id.values(), *self.pool.clients]
+
+    def open_session(self, caller: Caller, transport: str = STREAMABLE) -> Session:
+        """It then awaits `initialize`."""
+        session = self._session(self._dialer.process.new_handle(), caller, transport)
+        self._add(session, OWN_PARAMS)
+        return session
+
+    def restore(
+        self, client_id: str, caller: Caller, record: Record, use_key: str = "", *, new: bool = False
+    ) -> Client[Any]:
+        """The client that a record describes: another process's, or a `new` one of 2026-07-28."""
+        if client_id in self.by_id:  # another request has restored it meanwhile
+            return self.by_id[client_id]
+        client: Client[Any]
+        if record.revision == revisions.STATELESS:
+            rounds = Rounds(self._upstream.clock)
+            client = Client(self._dialer, client_id, caller, record.transport, rounds, self._forget, use_key)
+        else:
+            client = self._session(client_id, caller, record.transport)
+            client.audience.introduce(record.client, record.epoch)
+        self._add(client, record.hello)
+        client.restore(record, new=new)
+        subscriptions = {rawjson.text(uri): uri for uri in record.subscriptions.splitlines()}
+        if client.guest:
+            client.guest.restore(subscriptions)
+        else:
+            client.conversation.setup.set_level(record.level)
+            client.conversation.setup.add(subscriptions)
+        if not new:
+            client.conversation.line.mark_as_adopted()
+        client.touch(for_call=not new)
+        client.save()
+        return client
+
+    def _session(self, session_id: str, caller: Caller, transport: str) -> Session:
+        dialer = self._dialer
+        outbox = Outbox(dialer.upstream, dialer.limits.budget, dialer.status.tally, caller.share)
+        return Client(dialer, session_id, caller, transport, outbox, self._forget)
+
+    def _add(self, client: Client[Any], initialize_params: bytes) -> None:
+        roster = self._dialer.limits.sessions
+        if not roster.admit(client):
+            client.server_state.close()
+            text = f"none of the {roster.limit} sessions (--max-sessions) is free for this caller. Try again shortly."
+            raise Failure("at_capacity", text)
+        if self.all_share and isinstance(client.audience, Outbox):
+            try:
+                host = self.pool.borrow(client.caller)
+            except Failure:
+                roster.remove(client)
+                raise
+            leave = partial(self.pool.give_back, host)
+            client.join(Guest(host.audience, client.caller, client.audience, host.touch, leave))
+        else:
+            client.converse(initialize_params, client.caller)
+        self.by_id[client.id] = client
+
+    def _forget(self, client: Client[Any]) -> None:
+        del self.by_id[client.id]
+        if client.transport == OLD_TRANSPORT and client.revision:
+            self._dialer.status.clients.seen(client.summary_key)  # an operator wants to know who was there until when
+
+    # Requests without a session. `client` is None unless the request names one.
+
+    def run(self, request: Request, client: Client[Rounds] | None) -> None:
+        if client:
+            client.touch(for_call=client.conversation.line.greeting is not None)
+        if client is None or self.all_share:
+            self.pool.run(request)
+        elif client.audience.full:
+            request.call.refuse(client.too_many_calls())
+        else:
+            request.when_ended(partial(self._ended, client, request))
+            client.audience.run(request, client.server_state)
+
+    def _ended(self, client: Client[Rounds], request: Request, outcome: Outcome) -> None:
+        client.audience.finished(request, outcome)
+        client.call_ended()
+        self.end_if_never_connected(client)
+
+    def end_if_never_connected(self, client: Client[Rounds]) -> None:
+        """So that callers whom the server turns away hold no place."""
+        conversation = client.conversation
+        if not (conversation.line.had_connection or conversation.calls or client.audience.watchers):
+            client.end("its handshake failed")
+
+    def subscribe(self, subscription: Subscription, client: Client[Rounds] | None, initialize_params: bytes) -> None:
+        if client:
+            client.touch()
+        if client is None or self.all_share:
+            self.pool.subscribe(subscription, initialize_params)
+        else:
+            subscription.when_ended(client.touch)
+            subscription.open(client.too_many_calls() if client.audience.full else client.audience)
+
+    # Ending them.
+
+    def end_idle(self, why: str) -> None:
+        for client in [client for client in self.by_id.values() if not (client.busy or client.audience.owes_result)]:
+            client.end(why)
+
+    def release_idle(self) -> None:
+        for client in [client for client in self.by_id.values() if client.movable and not client.busy]:
+            client.end("released for another replica", "release")
+
+    def close(self, failure: Failure, *, for_good: bool) -> None:
+        self.pool.close(failure)
+        for client in list(self.by_id.values()):
+            client.end("shutdown", "release" if client.movable and not for_good else "forget", failure)

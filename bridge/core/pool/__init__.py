@@ -1,1 +1,0 @@
-"""Requests that have no session, and the conversations that serve them."""

@@ -1,1 +1,0 @@
-"""Sessions of every kind, and their registry."""
