@@ -33,7 +33,7 @@ async def public(old, bridge, nginx):
         yield Client(https, proxy.url, {"Host": "mcp.example.com", **AUTHORIZED})
 
 
-@pytest.mark.parametrize("session", [True, False], ids=["session", "sessionless"])
+@pytest.mark.parametrize("session", [True, False], ids=["session", "own URL"])
 async def test_progress_arrives_as_it_is_sent(old, public, session):
     client = await public.initialize() if session else Modern(public.http, public.url, public.headers)
     posted = client.start(tool("slow", token="p"))
@@ -63,7 +63,7 @@ async def test_messages_and_headers_above_nginxs_default_limits_pass(public):
 
 async def test_a_proxied_request_is_not_local(old, bridge, nginx, http):
     # No token and no --public-url: only the snippet's header tells these requests from local ones.
-    running = bridge(old.url)
+    running = bridge(old.url, "--sharing", "caller")
     proxy = nginx(running)
     for path in ("/sessions", "/metrics"):
         assert (await http.get(running.base + path)).status == 200
@@ -71,7 +71,7 @@ async def test_a_proxied_request_is_not_local(old, bridge, nginx, http):
             assert (await http.get(proxy.base + path, headers=headers)).status == 401
     # Local requests count as one caller and meet the same server-side state. Proxied ones must not.
     for url, counts in ((running.url, [1, 2]), (proxy.url, [1, 1])):
-        assert [(await Modern(http, url).result("count"))["count"] for _ in counts] == counts
+        assert [(await Modern(http, url, nameless=True).result("count"))["count"] for _ in counts] == counts
 
 
 async def test_the_access_log_holds_no_query(old, bridge, nginx, http):

@@ -38,7 +38,7 @@ const operations = {
     const onprogress = ({ progress, total }) => emit("progress", [progress, total]);
     const options = { signal: calls.get(id).signal, onprogress, timeout: 120_000 };
     const result = await client.callTool({ name, arguments: args }, ...(v2 ? [] : [undefined]), options);
-    return result.content.map((block) => block.text).join("\n");
+    return (result.isError ? "failed: " : "") + result.content.map((block) => block.text).join("\n");
   },
   cancel: (id, call) => calls.get(call).abort("cancelled"),
   prompt: async (id, name, args) => (await client.getPrompt({ name, arguments: args })).messages[0].content.text,
@@ -56,8 +56,11 @@ async function run(id, operation, ...args) {
 }
 
 const transport = new (mode === "sse" ? sdk.SSEClientTransport : sdk.StreamableHTTPClientTransport)(new URL(url));
-await client.connect(transport);
-emit("connected", v2 ? client.getNegotiatedProtocolVersion() : transport._protocolVersion);
+await client.connect(transport).catch(({ code, message }) => {
+  emit("connected", { error: { code, message } });
+  process.exit(1);
+});
+emit("connected", { result: (v2 ? client.getNegotiatedProtocolVersion() : transport._protocolVersion) ?? null });
 for await (const line of createInterface({ input: process.stdin })) run(...JSON.parse(line));
 await transport.terminateSession?.();
 await client.close();

@@ -90,7 +90,7 @@ class Operations:
         with anyio.CancelScope() as scope:
             self.calls[id] = scope if V2 else self.client._request_id
             result = await self.client.call_tool(name, arguments, progress_callback=on_progress)
-            return "\n".join(block.text for block in result.content)
+            return "failed: " * plain(result).get("isError", False) + "\n".join(block.text for block in result.content)
         raise RuntimeError("cancelled")
 
     async def cancel(self, id, call):
@@ -127,7 +127,7 @@ class Operations:
 
 async def main():
     async with connect() as (client, revision), anyio.create_task_group() as tasks:
-        emit("connected", revision)
+        emit("connected", {"result": revision})
         operations = Operations(client, tasks)
         while line := await anyio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True):
             tasks.start_soon(operations.run, *json.loads(line))

@@ -10,11 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.client import after_the_refusals
 from tests.support.processes import NODE_MODULES, free_port, peer_python, program
 
 HERE = Path(__file__).parent
 PATIENCE = 40  # Only turns a hang into a failure that says what was awaited.
 NOTE = "note://today"
+SESSION, MODERN = "2025-11-25", "2026-07-28"
+NOT_RUN = "failed: Not run: the connection to the server was replaced"
 LOG, UPDATED = "notifications/message", "notifications/resources/updated"
 
 PYTHON_SERVERS = ["1.2.0", "1.10.1", "1.30.0"]
@@ -87,8 +90,25 @@ class Client:
         return await self.result(self.send(operation, *arguments))
 
     async def call(self, name, **arguments):
-        """The text of a tool's result."""
+        """The text of a tool's result, after "failed: " if it has `isError`."""
         return await self.do("call", name, arguments)
+
+    async def is_told_of_lost_state(self):
+        """Afterwards its tool calls run again."""
+        assert (await self.call("count")).startswith(NOT_RUN)
+        await after_the_refusals()
+
+    async def start_waiting(self):
+        """Call the tool `wait` of sse_server.py, and return the call's id once it runs."""
+        call = self.send("call", "wait", {})
+        assert await self.next("progress") == [1, 2]
+        return call
+
+    async def cancel_a_call(self):
+        call = await self.start_waiting()
+        await self.do("cancel", call)
+        with pytest.raises(CallError, match=r"(?i)cancel"):
+            await self.result(call)
 
 
 @asynccontextmanager
@@ -96,7 +116,7 @@ async def connect(name, url, mode="session", roots=True):
     """Connect one of CLIENTS. `.revision` is the revision that it settled on.
 
     The mode is "session" or "sse" (the old transport). The 2.x clients also take a revision to pin,
-    and "default" (Python) or "auto" (TypeScript) to negotiate one.
+    and "default" (Python) or "auto" (TypeScript) to negotiate one. If TypeScript's cannot connect, it is a CallError.
     """
     language, major = name.split("-")
     if language == "python":
@@ -107,7 +127,7 @@ async def connect(name, url, mode="session", roots=True):
     process = await asyncio.create_subprocess_exec(*command, mode, url, *flags, stdin=pipe, stdout=pipe)
     try:
         client = Client(process)
-        client.revision = await client.next("connected")
+        client.revision = await client.result("connected")
         yield client
         process.stdin.close()
         await asyncio.wait_for(process.communicate(), PATIENCE)

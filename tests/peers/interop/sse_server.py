@@ -1,4 +1,7 @@
-"""An SSE-only server on the real Python SDK, 1.2.0 to 1.30: `python sse_server.py PORT`."""
+"""An SSE-only server on the real Python SDK, 1.2.0 to 1.30: `python sse_server.py PORT`.
+
+Its stream is at /sse and at /events. It prints a line when one opens, and when one closes.
+"""
 
 import asyncio
 import itertools
@@ -12,7 +15,7 @@ from mcp.server.sse import SseServerTransport
 NOTE = "note://today"
 transport = SseServerTransport("/messages/")
 # These outlive a connection, which a cancel ends on some versions.
-waits, released, cancelled = itertools.count(1), asyncio.Event(), asyncio.Event()
+waits, released, cancelled = itertools.count(1), asyncio.Event(), asyncio.Queue()
 
 
 def text(value):
@@ -86,7 +89,7 @@ def make_server():
             await progress(1, 2)
             await released.wait()
         except asyncio.CancelledError:
-            cancelled.set()
+            cancelled.put_nowait(run)
             raise
         await progress(2, 2)
         return f"run {run}"
@@ -98,8 +101,7 @@ def make_server():
 
     @tool
     async def await_cancel(session):
-        await cancelled.wait()
-        return "cancelled"
+        return f"run {await cancelled.get()} cancelled"
 
     async def call_tool(request):
         function = tools[request.params.name]
@@ -148,12 +150,14 @@ def make_server():
 async def app(scope, receive, send):
     if scope["method"] == "POST" and scope["path"] == "/messages/":
         await transport.handle_post_message(scope, receive, send)
-    elif scope["method"] == "GET" and scope["path"] == "/sse":
+    elif scope["method"] == "GET" and scope["path"] in ("/sse", "/events"):
         server = make_server()
         options = server.create_initialization_options(NotificationOptions(tools_changed=True), {})
         options.capabilities.resources.subscribe = True  # The SDK says false whatever the handlers.
+        print("stream opened")
         async with transport.connect_sse(scope, receive, send) as streams:
             await server.run(*streams, options)
+        print("stream closed")
     else:
         await send({"type": "http.response.start", "status": 404})
         await send({"type": "http.response.body"})

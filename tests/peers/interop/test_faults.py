@@ -110,24 +110,11 @@ def after_streamed_error(sdk):
     return int(sdk == "typescript-1")
 
 
-async def start_waiting(client):
-    call = client.send("call", "wait", {})
-    assert await client.next("progress") == [1, 2]
-    return call
-
-
-async def cancel_a_call(client):
-    call = await start_waiting(client)
-    await client.do("cancel", call)
-    with pytest.raises(CallError, match=r"(?i)cancel"):
-        await client.result(call)
-
-
 async def test_cancel(spawn, bridge, sdk):
     async with tapped(sdk, bridge(start_server(spawn, "1.30.0").url)) as (client, tap):
         assert await client.call("count") == "1"
-        await cancel_a_call(client)
-        assert await client.call("await_cancel") == "cancelled"
+        await client.cancel_a_call()
+        assert await client.call("await_cancel") == "run 1 cancelled"
         assert await client.call("count") == "2"
         await assert_settled(client, tap, refused=after_streamed_error(sdk))
 
@@ -135,14 +122,23 @@ async def test_cancel(spawn, bridge, sdk):
 async def test_cancel_that_ends_the_servers_stream(spawn, bridge, sdk):
     async with tapped(sdk, bridge(start_server(spawn, "1.10.1").url)) as (client, tap):
         assert await client.call("count") == "1"
-        await cancel_a_call(client)
+        await client.cancel_a_call()
         assert (await client.next(LOG))["level"] == "warning"
+        await client.is_told_of_lost_state()
         assert await client.call("count") == "1"
         await assert_settled(client, tap, refused=after_streamed_error(sdk))
 
-        # The bridge has learnt to keep cancels from this server, so the next one costs no state.
-        await cancel_a_call(client)
-        assert [await client.call("count") for _ in range(2)] == ["2", "3"]
+
+async def test_a_later_clients_cancel_also_stops_its_tool(spawn, bridge, sdk):
+    """On this server each cancel costs its connection, which is no reason to withhold the next."""
+    url = bridge(start_server(spawn, "1.10.1").url).url
+    async with connect(sdk, url) as first, connect(sdk, url) as second, connect("python-1", url) as witness:
+        for run, client in enumerate((first, second), 1):
+            await client.cancel_a_call()
+            assert await witness.call("await_cancel") == f"run {run} cancelled"
+            assert (await client.next(LOG))["level"] == "warning"
+            await client.is_told_of_lost_state()
+            assert await client.call("count") == "1"
 
 
 async def test_streamed_error(spawn, bridge, sdk):
@@ -156,7 +152,7 @@ async def test_streamed_error(spawn, bridge, sdk):
 
 async def test_cut_stream_is_resumed(spawn, bridge, sdk):
     async with tapped(sdk, bridge(start_server(spawn, "1.30.0").url)) as (client, tap):
-        call = await start_waiting(client)
+        call = await client.start_waiting()
         tap.posts('"wait"')[0].socket.abort()
         assert await client.call("release") == "released"
         assert await client.result(call) == "run 1"
@@ -171,7 +167,7 @@ async def test_upstream_restart(spawn, bridge, sdk):
     async with tapped(sdk, bridge(server.url)) as (client, tap):
         assert await client.call("count") == "1"
         await client.do("subscribe", NOTE)
-        call = await start_waiting(client)
+        call = await client.start_waiting()
         server.kill()
         with pytest.raises(CallError, match="may or may not have run"):
             await client.result(call)
@@ -179,6 +175,7 @@ async def test_upstream_restart(spawn, bridge, sdk):
         await asyncio.to_thread(server.start)
         assert (await client.next(LOG))["level"] == "warning"
         await client.next("notifications/tools/list_changed")
+        await client.is_told_of_lost_state()
         assert await client.call("count") == "1"
         # The subscription was replayed, and the lost call was not.
         assert await client.call("touch") == "1"

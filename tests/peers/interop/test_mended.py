@@ -10,6 +10,7 @@ import pytest
 from bridge.wire import revisions
 from tests.peers.interop.peers import HERE, PATIENCE
 from tests.pure.wire.faults import FAULTS, GREETING, PROGRESS, TOOLS, envelope, is_response
+from tests.support.client import own_url
 from tests.support.processes import program
 from tests.support.scripted import Scripted
 
@@ -106,17 +107,22 @@ async def start(name, mode, server):
         pytest.param("typescript-2", revisions.STATELESS, marks=pytest.mark.node),
     ],
 )
-async def test_every_mended_message_is_accepted(old, embed, name, mode):
+async def test_every_mended_message_is_accepted(old, embed, tmp_path, name, mode):
     faults = [fault for fault in FAULTS if mode == "session" or fault.method not in revisions.REMOVED - {"initialize"}]
+
+    async def new_bridge():
+        url = (await embed(state_dir=str(tmp_path))).url
+        return url if mode == "session" else own_url(url)
+
     async with start(name, mode, old) as client:
-        url = (await embed()).url
+        url = await new_bridge()
         await client.connect(url)
         for fault in sorted(faults, key=lambda fault: fault.method == "initialize"):
             if fault.method != "initialize":
                 assert await client.complaint(fault, url) is None, fault
             else:
                 # A new bridge, since one that knows the server need not greet it again.
-                assert await client.complaint(fault, (await embed()).url) is None, fault
+                assert await client.complaint(fault, await new_bridge()) is None, fault
                 if old.fault:  # a client that is pinned to a revision connects without a word
                     client.send("tools/list")
                     assert await client.next() == ["result", None], fault

@@ -1,6 +1,7 @@
 import asyncio
 
-from tests.peers.interop.peers import connect, start_server
+from tests.peers.interop.peers import MODERN, connect, start_server
+from tests.support.client import own_url
 
 
 async def test_old_and_new_clients_work_through_one_port_at_once(spawn, bridge):
@@ -9,7 +10,7 @@ async def test_old_and_new_clients_work_through_one_port_at_once(spawn, bridge):
         connect("python-1", base + "/sse", "sse") as old,
         connect("python-2", base + "/sse", "sse") as newer_but_old,
         connect("python-1", base + "/mcp") as session,
-        connect("python-2", base + "/mcp", "2026-07-28") as stateless,
+        connect("python-2", own_url(base + "/mcp"), MODERN) as stateless,
     ):
         clients = [old, newer_but_old, session, stateless]
         answers = await asyncio.gather(*(client.call("sample", prompt=str(n)) for n, client in enumerate(clients)))

@@ -1,4 +1,4 @@
-"""The real Python 2.x client, whose cookie gives it a connection of its own."""
+"""The real Python 2.x client, which gets a connection of its own by a session or by its URL."""
 
 import asyncio
 
@@ -11,13 +11,22 @@ from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.peers.interop.peers import connect, start_server
-from tests.support.client import until
+from tests.peers.interop.peers import MODERN, PATIENCE, SESSION, connect, start_server
+from tests.support.client import own_url, until
+
+each_revision = pytest.mark.parametrize("revision", [SESSION, MODERN])
 
 
-async def test_a_quiet_client_keeps_its_state_while_others_come_and_go(spawn, bridge):
-    url = bridge(start_server(spawn, "1.30.0").url).url
-    async with connect("python-2", url, "default") as quiet:
+def url_for(revision, bridge):
+    """Where a new client that speaks both revisions comes to this one."""
+    return own_url(bridge.url) if revision == MODERN else bridge.url
+
+
+@each_revision
+async def test_a_quiet_client_keeps_its_state_while_others_come_and_go(spawn, bridge, revision):
+    process = bridge(start_server(spawn, "1.30.0").url)
+    async with connect("python-2", url_for(revision, process), "default") as quiet:
+        assert quiet.revision == revision
         # Its last reply is JSON, then streamed, then cancelled. After the last two it closes its socket.
         for count, last in enumerate(["add", "work", "wait"], 1):
             assert await quiet.call("count") == str(count)
@@ -27,7 +36,7 @@ async def test_a_quiet_client_keeps_its_state_while_others_come_and_go(spawn, br
                 await quiet.do("cancel", call)
             await quiet.next(call)
             for _ in range(2):
-                async with connect("python-2", url, "default") as passing:
+                async with connect("python-2", url_for(revision, process), "default") as passing:
                     assert [await passing.call("count") for _ in range(2)] == ["1", "2"]
         assert await quiet.call("count") == "4"
 
@@ -43,43 +52,27 @@ async def test_a_client_that_closes_makes_way_for_the_next_in_its_script(old, em
     bridge = await embed()
     async with mcp.Client(bridge.url) as client:
         await list_tools(old, client)
-        (session,) = bridge.bridge.sessions()
-    await until(lambda: session._leaving)
+    await until(lambda: not old.open_peers)
     async with mcp.Client(bridge.url):
         assert old.open_peers == [old.peers[1]]
 
 
-@pytest.mark.parametrize("keeps_sockets", [True, False])
-async def test_a_living_client_whose_socket_closes_keeps_its_state(spawn, bridge, keeps_sockets):
-    server = start_server(spawn, "1.30.0")
-    url = bridge(server.url).url
-    limits = httpx2.Limits(max_keepalive_connections=20 if keeps_sockets else 0)
+@each_revision
+async def test_a_client_that_keeps_no_socket_keeps_its_state_beside_another_in_its_process(spawn, bridge, revision):
+    process = bridge(start_server(spawn, "1.30.0").url)
     async with (
-        httpx2.AsyncClient(limits=limits) as http,
-        mcp.Client(streamable_http_client(url, http_client=http)) as first,
+        httpx2.AsyncClient(limits=httpx2.Limits(max_keepalive_connections=0), timeout=PATIENCE) as http,
+        mcp.Client(streamable_http_client(url_for(revision, process), http_client=http)) as first,
     ):
         assert (await first.call_tool("count")).content[0].text == "1"
-        await asyncio.sleep(6 if keeps_sockets else 0)  # its library counts a socket as expired after 5 s
-        await http.get(server.base + "/anything")
-        await asyncio.sleep(1)
-        async with mcp.Client(url) as second:
+        async with mcp.Client(url_for(revision, process)) as second:
+            assert first.protocol_version == second.protocol_version == revision
             assert (await second.call_tool("count")).content[0].text == "1"
         assert (await first.call_tool("count")).content[0].text == "2"
 
 
-async def test_a_socket_that_closes_after_another_use_says_nothing(spawn, bridge):
-    process = bridge(start_server(spawn, "1.30.0").url)
-    async with httpx2.AsyncClient() as http, mcp.Client(streamable_http_client(process.url, http_client=http)) as first:
-        await first.call_tool("count")
-        async with http.stream("GET", process.base + "/sse"):
-            pass
-        await asyncio.sleep(1)
-        async with mcp.Client(process.url) as second:
-            await second.call_tool("count")
-        assert (await first.call_tool("count")).content[0].text == "2"
-
-
-async def test_40_parallel_calls_that_each_elicit(spawn, bridge, http):
+@each_revision
+async def test_40_parallel_calls_that_each_elicit(spawn, bridge, http, revision):
     process = bridge(start_server(spawn, "1.30.0").url)
     results = {}
 
@@ -89,7 +82,8 @@ async def test_40_parallel_calls_that_each_elicit(spawn, bridge, http):
     async def call(number):
         results[number] = (await client.call_tool("elicit", {"message": str(number)})).content[0].text
 
-    async with mcp.Client(process.url, elicitation_callback=answer) as client:
+    async with mcp.Client(url_for(revision, process), elicitation_callback=answer) as client:
+        assert client.protocol_version == revision
         async with anyio.create_task_group() as calls:
             for number in range(40):
                 calls.start_soon(call, number)

@@ -15,7 +15,7 @@ from contextlib import suppress
 import pyte
 import pytest
 
-from tests.support.client import until
+from tests.support.client import own_url, until
 from tests.support.processes import ROOT, free_port, unavailable
 
 PEER = ROOT / "tests/peers/tracing/peer.py"
@@ -83,7 +83,8 @@ async def test_one_trace_spans_client_bridge_and_server(viewer, spawn, bridge, m
     env = viewer.variables()
     server = spawn(sys.executable, PEER, "server", port, port=port, env={**env, "OTEL_SERVICE_NAME": "old-server"})
     between = bridge(server.base + "/sse", env=viewer.variables(protocol))
-    client = spawn(sys.executable, PEER, "client", between.url, mode, env={**env, "OTEL_SERVICE_NAME": "new-client"})
+    url = between.url if mode == "legacy" else own_url(between.url)
+    client = spawn(sys.executable, PEER, "client", url, mode, env={**env, "OTEL_SERVICE_NAME": "new-client"})
     await until(lambda: client.popen.poll() is not None, 60)
     assert f"revision {revision}" in client.output
     assert await asyncio.to_thread(between.stop) == 0  # which exports what it holds
