@@ -15,7 +15,7 @@ from bridge.cluster.redis_client import finder_for
 from bridge.cluster.redis_link import Link, Unusable
 from bridge.cluster.redis_problems import REFUSED, REFUSED_BY_SENTINELS
 from bridge.cluster.redis_records import Backlog, decode, saving
-from bridge.cluster.store import Done, Owned, Peer, Store, unavailable
+from bridge.cluster.store import DOUBT_SECONDS, Done, Owned, Peer, Store, unavailable
 from bridge.core.clients.client import Action
 from bridge.core.clients.record import Record
 from bridge.errors import Failure, UsageError
@@ -234,7 +234,9 @@ class RedisStore(Store):
             raise Failure("store_settling", "the store is being filled again. Try again shortly.")
 
     async def may_have_called(self, use_key: str) -> bool:
-        return bool(await self._run("used", use_key))
+        # Living replicas store again what a failure has cost, but one that has died since cannot.
+        doubtful = self._live_before.keys() - self._live.keys() and time.monotonic() < self._settled_at + DOUBT_SECONDS
+        return bool(await self._run("used", use_key) or doubtful)
 
     async def claim(self, key: str, record: Record, settings: Settings) -> bool:
         return bool(await self._run(*saving(key, record, self.id, settings)))

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from bridge.cluster.sqlite_file import SessionFile, T, code_of
-from bridge.cluster.store import Done, Owned, Store
+from bridge.cluster.store import DOUBT_SECONDS, Done, Owned, Store
 from bridge.core.clients.client import Action
 from bridge.core.clients.record import RECORD_VERSION, Record, lifetime_of, use_lifetime_of
 from bridge.core.status.clients import STORED
@@ -31,7 +31,8 @@ Row = tuple[str, str, int, float, bytes]
 # The process before this one may still be writing its last records, and must not undo an adoption.
 _SAVE = """
     INSERT INTO sessions VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE
-    SET epoch = excluded.epoch, expires = excluded.expires, record = excluded.record WHERE excluded.epoch >= epoch
+    SET server = excluded.server, epoch = excluded.epoch, expires = excluded.expires, record = excluded.record
+    WHERE excluded.epoch >= epoch
 """
 # Changes are gathered for this long, and then written together.
 _BATCH_SECONDS = 0.2
@@ -58,7 +59,8 @@ class SqliteStore(Store):
         super().__init__()
         self._file = SessionFile(Path(folder, f"sessions-{port}.sqlite"))
         self._thread = ThreadPoolExecutor(1, "store")
-        self._has_worked = self._was_replaced = False
+        self._has_worked = False
+        self._doubts_until = 0.0
         self._closed = False
         self._unwritten: dict[str, Owned | None] = {}  # by key; None for one that has ended
         self._writer: asyncio.Task[None] | None = None
@@ -92,7 +94,7 @@ class SqliteStore(Store):
             row = await self._run(lambda file: file.execute(query, (use_key, time.time())).fetchone())
         except _UNUSABLE:
             return True
-        return bool(row and not self._has_ended(use_key)) or bool(self.problem) or self._was_replaced
+        return bool(row and not self._has_ended(use_key)) or bool(self.problem) or time.monotonic() < self._doubts_until
 
     async def look_up(self, key: str, settings: Settings) -> Record | None:
         query = "SELECT record FROM sessions WHERE key = ? AND server = ? AND expires > ?"
@@ -210,7 +212,8 @@ class SqliteStore(Store):
             self.problem = "the file of sessions cannot be used"
             raise
         self._has_worked = True
-        self._was_replaced |= replaced
+        if replaced:
+            self._doubts_until = time.monotonic() + DOUBT_SECONDS
         for session in self._owned() if replaced else ():
             self._write_later(session)
         return outcome

@@ -13,6 +13,9 @@ from bridge.core.clients.record import Record
 from bridge.errors import Failure
 from bridge.settings import Settings
 
+# Once a store may have lost records, it doubts for this long that any client's own ID is new.
+DOUBT_SECONDS = 86400.0
+
 Owned = Client[Any]
 Done = Callable[[], object] | None
 

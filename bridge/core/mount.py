@@ -47,7 +47,7 @@ class Mount:
             for client in self.clients.every:
                 client.set_timer()
         if before.token != settings.token:
-            self.turn_out(lambda caller: not self.admits(caller))
+            self.turn_out(lambda caller: not self.upstream.admits(caller))
         if forwarding_of(before) != forwarding_of(settings):
             for client in self.clients.by_id.values():  # the credentials that opened it may no longer be passed on
                 client.access.demand(0)
@@ -63,9 +63,6 @@ class Mount:
         self.retired = True
         self.dialer.inquiry.stop()
         self.configure(replace(self.settings, token=tokens))
-
-    def admits(self, caller: Caller) -> bool:
-        return caller.principal.token in (self.settings.token or ("",))
 
     def turn_out(self, revoked: Callable[[Caller], bool]) -> None:
         """End everything that some callers have, since none of it can be reached without their token."""

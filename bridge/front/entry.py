@@ -76,7 +76,7 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             claim = await front(exchange)
             response = await gate.admit(exchange, claim)
             if response is None:
-                if not exchange.mount.admits(exchange.caller):  # a reload came while its body did
+                if not exchange.mount.upstream.admits(exchange.caller):  # a reload came while its body did
                     raise Failure("unauthorized", "the token has just been revoked.")
                 response = await claim.serve(exchange)
         except Failure as failure:

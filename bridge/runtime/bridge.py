@@ -134,13 +134,18 @@ class Bridge:
     async def finish(self, mount: Mount) -> None:
         """Drain a retired mount."""
 
+        def hand_over(*, idle_only: bool) -> None:
+            successor = None if self.process.draining else self.mounts.get(mount.upstream.name)
+            mount.clients.hand_over(successor.clients if successor else None, idle_only=idle_only)
+
         def busy() -> bool:
             with self.driver:
-                mount.clients.end_idle("its upstream was removed or replaced")
+                hand_over(idle_only=True)
             return mount.busy or bool(mount.clients.by_id)
 
         await wait_while(busy, self.settings.drain_timeout)
         with self.driver:
+            hand_over(idle_only=False)
             mount.close()
         self.retired.remove(mount)
         await self._executor.remove(mount.upstream)

@@ -5,6 +5,7 @@ from typing import Any
 
 from yarl import URL
 
+from bridge.core.base.caller import Caller
 from bridge.core.base.clock import Clock
 from bridge.errors import Failure
 from bridge.settings import Settings
@@ -40,6 +41,10 @@ class Upstream:
         self.settings = settings
         filters = settings.allow_tool or settings.deny_tool
         self.tool_filter = ToolFilter(settings.allow_tool, settings.deny_tool) if filters else None
+
+    def admits(self, caller: Caller) -> bool:
+        """A reload may have revoked its token."""
+        return caller.principal.token in (self.settings.token or ("",))
 
     def introduced_itself(self, name: str) -> None:
         self.server_name = name

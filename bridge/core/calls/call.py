@@ -365,7 +365,7 @@ class Call(Plain):
         connection = self._liveness.connection
         loss = connection.failure
         failure = recovery.cause(self._refusal, loss)
-        not_taken = recovery.was_not_taken(self._refusal, self._liveness.pings_refusal)
+        not_taken = recovery.was_not_taken(self._refusal, self._liveness.pings_refusal or loss)
         unknown = not not_taken and (bool(loss) or self.may_have_run)  # else a second try would only be refused again
         if self.task_id:
             self.cancel(recovery.task_was_started(failure))

@@ -12,9 +12,12 @@ def cause(refusal: Failure | None, loss: Failure | None) -> Failure:
     return failure
 
 
-def was_not_taken(refusal: Failure | None, pings_refusal: Failure | None) -> bool:
-    """A refusal alone proves nothing, since a tool may have run and given it. A ping that gets the same one does."""
-    return refusal is not None and (Kind.UNSENT in refusal.kind or refusal.disowns_like(pings_refusal))
+def was_not_taken(refusal: Failure | None, other: Failure | None) -> bool:
+    """A refusal alone proves nothing, since a tool may have run and given it.
+
+    It does if the `other` is the same: that of a request which runs no tool, such as a ping.
+    """
+    return refusal is not None and (Kind.UNSENT in refusal.kind or refusal.disowns_like(other))
 
 
 def is_harmless_twice(method: str) -> bool:

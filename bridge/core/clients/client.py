@@ -21,7 +21,7 @@ from bridge.core.delivery.outbox import Outbox
 from bridge.core.link.dialer import Dialer
 from bridge.core.link.send import Confirm
 from bridge.core.link.setup import Setup
-from bridge.core.status.clients import CHANNELS, SESSIONLESS, STORED, ClientKey
+from bridge.core.status.clients import CHANNELS, SESSIONLESS, STDIO, STORED, ClientKey
 from bridge.core.translation.rounds import Rounds
 from bridge.errors import STATE_GONE, Failure
 from bridge.logs import log
@@ -253,7 +253,7 @@ class Client(Generic[A]):
         now = self._clock.now
         settings = self.upstream.settings
         expired = now >= self.last_used + settings.session_ttl
-        if self.busy or self.audience.listening or (expired and self.borrowers):
+        if self.busy or self.audience.listening or self.transport == STDIO or (expired and self.borrowers):
             self.last_used = now
         elif expired:
             self.end("expired")
@@ -280,7 +280,7 @@ class Client(Generic[A]):
         self.end("evicted at --max-sessions")
 
     def _end_if_idle(self) -> None:
-        if not (self.busy or self.borrowers):
+        if not (self.busy or self.borrowers or self.transport == STDIO):
             self.end("evicted at --max-buffered")
 
     def end(self, why: str, action: Action | None = "forget", failure: Failure | None = None) -> None:

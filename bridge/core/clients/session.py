@@ -175,7 +175,10 @@ class _Reply(Plain):
                 outcome = server_errors.for_session(outcome, session.revision)
             self._stream.respond(call.message.id, outcome)
         session.audience.remove_call(call)
-        session.call_ended()
+        if self._stream.reader and session.transport not in CHANNELS:
+            session.touch()  # a client that has waited for this has not left, though it may have stopped listening
+        else:
+            session.call_ended()
         if call.message.method in revisions.SETTERS:
             if session.guest:
                 session.guest.setter_ended()

@@ -4,10 +4,13 @@ A request leads to its client in one of three ways: by a session id that the bri
 client has chosen, or through the pool. The bridge never guesses.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from bridge.core.base.caller import Caller
+from msgspec import structs
+
+from bridge.core.base.caller import NO_CREDENTIALS, Caller
 from bridge.core.clients.client import Client
 from bridge.core.clients.guest import Guest
 from bridge.core.clients.pool import Pool
@@ -20,7 +23,7 @@ from bridge.core.status.clients import OLD_TRANSPORT, STREAMABLE
 from bridge.core.translation.request import Request
 from bridge.core.translation.rounds import Rounds
 from bridge.core.translation.subscription import Subscription
-from bridge.errors import Failure
+from bridge.errors import Failure, cut_short
 from bridge.wire import rawjson, revisions
 from bridge.wire.message import Outcome
 
@@ -135,9 +138,32 @@ class Clients:
 
     # Ending them.
 
-    def end_idle(self, why: str) -> None:
-        for client in [client for client in self.by_id.values() if not (client.busy or client.audience.owes_result)]:
-            client.end(why)
+    def hand_over(self, successor: "Clients | None", *, idle_only: bool) -> None:
+        """A reload has removed the upstream, or replaced it. Clients go on with the `successor` where they can.
+
+        After a 404, some clients would open a new session and repeat their call there, without a word to their model.
+        """
+        why = "its upstream was removed or replaced"
+        for client in list(self.by_id.values()):
+            if idle_only and (client.busy or client.audience.owes_result):
+                continue
+            failure = None if idle_only else cut_short("the upstream was removed or replaced")
+            if successor is None or not successor._can_serve(client, self):
+                client.end(why, failure=failure)
+                continue
+            record = client.record()
+            record.epoch += 1
+            client.end(why, None, failure)
+            with suppress(Failure):  # at --max-sessions
+                # The new settings may not let its credentials reach the new server.
+                successor.restore(
+                    client.id, structs.replace(client.caller, credentials=NO_CREDENTIALS), record, client.use_key
+                )
+
+    def _can_serve(self, client: Client[Any], before: "Clients") -> bool:
+        settings = self._upstream.settings
+        same_kind = self.all_share == before.all_share and (settings.sessions != "never" or bool(client.use_key))
+        return client.movable and same_kind and self._upstream.admits(client.caller)
 
     def release_idle(self) -> None:
         for client in [client for client in self.by_id.values() if client.movable and not client.busy]:

@@ -264,8 +264,9 @@ class StreamableLink:
                 gone = failure.reason == "upstream_unreachable" and not self._awaited
                 if gone or (has_stream and status in (400, 404) and not resuming):
                     self._session_id = ""
-                    how = "has gone away." if gone else "has forgotten the session."
-                    raise self._upstream.failure("upstream_lost", how) from None
+                    if gone:
+                        raise self._upstream.failure("upstream_lost", "has gone away.") from None
+                    raise self._upstream.failure("upstream_lost", "has forgotten the session.", status=status) from None
                 if not has_stream and status and (status == 404 or not failure.kind & (Kind.PASSING | Kind.BUSY)):
                     return
             await cursor.pause()

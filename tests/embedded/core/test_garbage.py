@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from tests.support.client import hello, open_old, request, tool, until
+from tests.support.client import hello, is_state_lost, open_old, tool, until
 from tests.support.garbage import cycles
 
 
@@ -30,18 +30,20 @@ async def old_client(old, bridge):
     stream.cut()
 
 
-async def with_cookie(old, bridge):
-    await (await bridge.modern().discover()).result("count")
-
-
-async def by_process(old, bridge):
-    client = bridge.modern()
-    await client.ask(request("server/discover"))
-    await client.result("count")
+async def with_id(old, bridge):
+    await bridge.modern(nameless=False).result("count")
 
 
 async def pooled(old, bridge):
     await bridge.modern().result("count")
+
+
+async def told_of_lost_state(old, bridge):
+    client = await bridge.session()
+    await client.result("count")
+    old.peer.cut()
+    await until(lambda: not bridge.dialer.connected)
+    assert is_state_lost(await client.ask(tool("count")))
 
 
 async def lost(old, bridge):
@@ -68,12 +70,12 @@ async def unreachable(old, bridge):
 
 
 @pytest.mark.parametrize(
-    "life", [session, old_client, with_cookie, by_process, pooled, lost, hung_up, refused, unreachable]
+    "life", [session, old_client, with_id, pooled, told_of_lost_state, lost, hung_up, refused, unreachable]
 )
 @pytest.mark.long
-async def test_nothing_waits_for_the_collector(old, embed, life):
-    bridge = await embed(idle_timeout=0.2, session_ttl=0.3)
+async def test_nothing_waits_for_the_collector(old, embed, life, tmp_path):
+    bridge = await embed(idle_timeout=0.2, session_ttl=0.3, sharing="caller", state_dir=str(tmp_path))
     with cycles() as left:
         await life(old, bridge)
-        await until(lambda: not (old.open_peers or bridge.mount.clients.by_id or bridge.mount.pool.groups))
+        await until(lambda: not (old.open_peers or bridge.mount.clients.every))
     assert left == {}

@@ -1,11 +1,18 @@
 """Who shares a channel with whom."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from aiohttp import web
 
 from tests.support.client import Client, Modern, reason, request, tool, until
+
+
+@pytest.fixture
+def embed(embed):
+    return partial(embed, sharing="caller")
+
 
 A, B, REMOTE = {"Authorization": "Bearer a"}, {"Authorization": "Bearer b"}, {"X-Forwarded-For": "192.0.2.1"}
 
@@ -21,6 +28,8 @@ A, B, REMOTE = {"Authorization": "Bearer a"}, {"Authorization": "Bearer b"}, {"X
         ({}, (REMOTE,), (REMOTE,), [1, 1, 1, 1]),
         ({"allow_host": ("bridge.example",)}, ({},), ({},), [1, 1, 1, 1]),
         ({"caller_header": ("X-User",)}, ({"X-User": "a", **A},), ({"X-User": "b", **A},), [1, 1, 2, 2]),
+        ({"sharing": "client", "stateless_upstream": True}, (A,), (B,), [1, 1, 2, 2]),
+        ({"sharing": "client", "sessions": "never"}, (A,), (A,), [1, 2, 3, 4]),
         ({"sharing": "none"}, (A,), (A,), [1, 1, 1, 1]),
         ({"sharing": "all"}, (REMOTE,), ({},), [1, 2, 3, 4]),
         ({"sharing": "all"}, (A,), (B,), [1, 1, 2, 2]),
@@ -52,7 +61,7 @@ async def test_calls_queue_at_the_limit_and_are_counted(old, embed):
     client.start(tool("slow"))
     peer, call = await old.next()
     queued = bridge.modern(name="another").start(tool("count"))
-    await until(lambda: any(group.queue for group in bridge.mount.pool.groups.values()))
+    await until(lambda: bridge.mount.clients.pool._queues)
     assert "--max-calls" in (await client.ask(tool("count")))["error"]["message"]
     await peer.reply(call)
     assert (await (await queued).next())["result"]["count"] == 1
@@ -83,7 +92,7 @@ async def test_single_serves_20_clients_of_both_eras_over_one_connection(old, br
     old.on_get = lambda request: asyncio.sleep(0, web.Response(status=409) if old.peers else None)
     url = bridge(old.url, "--sharing", "single").url
     clients = await asyncio.gather(*(Client(http, url, A).initialize() for _ in range(10)))
-    clients += [Modern(http, url, B) for _ in range(10)]
+    clients += [Modern(http, url, B, nameless=number % 2) for number in range(10)]
     pending = [client.start(tool("slow", {"n": n}, token="t")) for n, client in enumerate(clients)]
     for peer, call in reversed([await old.next() for _ in clients]):
         await peer.progress(call, call["params"]["arguments"]["n"])

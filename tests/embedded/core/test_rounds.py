@@ -56,10 +56,10 @@ async def test_missing_answers_and_late_questions_make_the_next_round(old, embed
 
 async def test_a_result_that_comes_while_parked_waits_for_the_retry(old, embed):
     bridge = await embed()
-    peer, call, asked = await park(old, bridge.modern(), tool("ask"))
+    peer, call, asked = await park(old, client := bridge.modern(), tool("ask"))
     await peer.reply(call, {"impatient": True})
     await until(lambda: bridge.status.tally.calls)
-    assert (await bridge.modern().ask(retry(tool("ask"), asked, {})))["result"]["impatient"]
+    assert (await client.ask(retry(tool("ask"), asked, {})))["result"]["impatient"]
 
 
 async def test_a_forged_foreign_or_replayed_handle_starts_nothing(old, embed):
@@ -112,8 +112,8 @@ async def test_a_question_with_no_eligible_call_is_refused_at_once(old, embed):
     assert reason((await old.next())[1]) == "client_unavailable"
 
 
-async def test_100_overlapping_calls_each_get_their_own_question_and_answer(old, bridge, http):
-    client, runs = Modern(http, bridge(old.url).url), []
+async def test_100_overlapping_calls_in_the_pool_each_get_their_own_question_and_answer(old, bridge, http):
+    client, runs = Modern(http, bridge(old.url, "--sharing", "caller").url, nameless=True), []
 
     async def serve():
         while True:

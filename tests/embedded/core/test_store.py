@@ -40,7 +40,7 @@ async def test_the_store_recovers_and_catches_up(embed, tmp_path, monkeypatch, c
         await bridge.session(name="x" * 50_000)
         await until(lambda: "will not outlive" in capsys.readouterr().out)
         assert reason(await deleted.ask(tool("count"))) == "session_unknown"
-    await until(lambda: stored(file) == {session.key for session in bridge.bridge.sessions()})
+    await until(lambda: stored(file) == {session.key for session in bridge.bridge.clients()})
 
 
 @pytest.mark.parametrize(("kind", "shared"), [("nfs4", True), ("ext4", False)])

@@ -136,7 +136,7 @@ async def test_without_a_bridge_token_nothing_gets_in(old, embed, given):
     ],
 )
 async def test_a_session_and_a_pooled_connection_belong_to_one_caller(old, embed, settings, owner, stranger):
-    bridge = await embed(**settings)
+    bridge = await embed(sharing="caller", **settings)
     client = await bridge.session(owner)
     for pending in (
         client.post(tool("count"), stranger),

@@ -64,7 +64,7 @@ async def test_the_guard_and_the_limits_are_the_same(old, embed, http):
 
 
 async def test_a_refused_token_is_an_http_status_and_other_failures_are_errors(old, embed, http):
-    bridge = await embed(connect_timeout=0.3)
+    bridge = await embed(connect_timeout=0.3, stateless_upstream=True)
     stream, client = await open_old(http, bridge.base, headers={"Authorization": "Bearer old"})
     await client.post(hello())
     await stream.next()

@@ -30,7 +30,7 @@ def with_meta(message, **meta):
     ],
 )
 async def test_validation(old, embed, message, headers, status, code):
-    reply = await (await embed()).modern().post(message, headers)
+    reply = await (await embed()).modern(discovers=False).post(message, headers)
     error = await reply.next()
     assert (reply.status, error["id"], error["error"]["code"]) == (status, 1, code)
     assert not old.peers
@@ -86,13 +86,12 @@ async def test_errors_are_translated(old, embed, form, error, status, code, data
 
 
 @pytest.mark.parametrize(
-    ("settings", "modern", "logging"),
-    [({}, True, True), ({"sessions": "prefer"}, False, True), ({"sharing": "all"}, True, False)],
+    ("settings", "logging"), [({}, True), ({"sessions": "prefer"}, True), ({"sharing": "all"}, False)]
 )
-async def test_discover_advertises_what_can_be_delivered(old, embed, settings, modern, logging):
+async def test_discover_advertises_what_can_be_delivered(old, embed, settings, logging):
     old.capabilities = {"tools": {"listChanged": True}, "logging": {}, "tasks": {"list": {}}}
     result = (await (await embed(**settings)).modern().ask(request("server/discover")))["result"]
-    assert result["supportedVersions"] == ["2026-07-28"] * modern + ["2025-11-25", "2025-06-18", "2025-03-26"]
+    assert result["supportedVersions"] == ["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26"]
     assert result["capabilities"] == {"tools": {"listChanged": True}, **({"logging": {}} if logging else {})}
     assert result["_meta"] == SERVER
     assert "server/discover" not in old.peer.methods
@@ -110,8 +109,8 @@ async def test_a_log_level_is_set_and_filtered_for_each_request(old, embed):
     assert [sent["params"] for sent in peer.received if sent["method"] == "logging/setLevel"] == [{"level": "info"}]
 
 
-async def test_a_closed_response_cancels_the_call_and_retires_its_channel(old, embed):
-    client = (await embed()).modern()
+async def test_a_closed_response_cancels_the_call_and_retires_its_pooled_connection(old, embed):
+    client = (await embed(stateless_upstream=True)).modern()
     pending = client.start(tool("slow"))
     peer, call = await old.next()
     pending.cancel()

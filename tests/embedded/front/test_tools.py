@@ -136,7 +136,7 @@ async def test_a_header_that_repeats_the_request_may_not_come_with_two_values(ol
         "Mcp-Method": "tools/call",
         "MCP-Protocol-Version": "2026-07-28",
     }
-    reply = await http.post(bridge.url, json=message, headers=[*headers.items(), (name, "other")])
+    reply = await http.post(bridge.modern().url, json=message, headers=[*headers.items(), (name, "other")])
     assert (reply.status, reason(await reply.json()), old.peers) == (400, "header_mismatch", [])
 
 

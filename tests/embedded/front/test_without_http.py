@@ -3,6 +3,7 @@
 import json
 
 from bridge.core.base.caller import Caller
+from bridge.core.clients.session import listen
 from bridge.exchange import Exchange
 from bridge.front import duplex, sessionless
 from bridge.wire import stateless
@@ -29,8 +30,8 @@ async def test_a_session_on_one_channel(old, embed):
     bridge = await embed()
     reader = exchange_of(bridge)
     with reader.driver:
-        session = bridge.mount.clients.create(reader.caller)
-        stream = session.listen(None, reader)
+        session = bridge.mount.clients.open_session(reader.caller)
+        stream = listen(session, None, reader)
     for message in (hello(), tool("ask", id=2)):
         await duplex.take(exchange_of(bridge, message), session)
     assert (await read(reader, stream))["result"]["serverInfo"]["name"] == "scripted"
@@ -43,10 +44,10 @@ async def test_a_session_on_one_channel(old, embed):
 
 
 async def test_requests_without_a_session(embed):
-    bridge = await embed()
+    bridge = await embed(sharing="caller")
     meta = {"_meta": {META + "protocolVersion": "2026-07-28", META + "clientCapabilities": {}}}
     exchange = exchange_of(bridge, request("server/discover", meta))
-    profile = stateless.validate(exchange.messages[0], "2026-07-28", ())
+    profile = stateless.validate(exchange.messages[0], "2026-07-28")
     assert "2026-07-28" in json.loads(await sessionless.discover(exchange, profile))["result"]["supportedVersions"]
     exchange = exchange_of(bridge, request("tools/call", {"name": "count", **meta}))
     stream = sessionless.call(exchange, profile, "sse", {})

@@ -51,7 +51,11 @@ async def test_sessions(old, embed, http):
     listing = await (await http.get(bridge.base + "/sessions?limit=1")).json()
     (session,) = listing["activeSessions"]
     assert session["createdAt"] <= session["lastUsed"]
-    assert (len(session["id"]), session["id"] in client.id, listing["total"]) == (8, False, 2)
+    assert (len(session["id"]), session["id"] in client.id, listing["counts"]["activeSessions"]["total"]) == (
+        8,
+        False,
+        2,
+    )
     wanted = {"client": "mine", "revision": "2025-06-18", "transport": "streamable-http", "callsInFlight": 1}
     assert wanted.items() <= session.items()
 

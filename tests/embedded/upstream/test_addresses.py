@@ -73,7 +73,7 @@ async def test_posts_go_to_their_streams_address_under_its_name(service, embed, 
 async def test_open_connections_carry_on_when_the_name_moves(service, embed):
     await service.start()
     service.addresses = ADDRESSES[:1]
-    bridge = await embed(url=service.url)
+    bridge = await embed(url=service.url, stateless_upstream=True)
     service.servers[0].accepted = {"status": 202, "headers": {"Connection": "close"}}  # each POST connects anew
     client = await bridge.session()
     assert await client.result("count") == {"count": 1}

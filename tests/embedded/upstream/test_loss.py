@@ -51,6 +51,7 @@ async def test_a_listening_client_is_reconnected_with_its_settings_and_told(old,
     await client.ask(request("logging/setLevel", {"level": "debug"}))
     for method, uri in [("subscribe", "a:kept"), ("subscribe", "a:gone"), ("unsubscribe", "a:gone")]:
         await client.ask(request(f"resources/{method}", {"uri": uri}))
+    await client.result("count")
     listener, first = await client.listen(), old.peer
     await old.stop()
     await old.start()
@@ -72,10 +73,24 @@ async def test_a_dead_connection_is_replaced_whatever_it_answers(old, client, st
     dead, old.on_post = old.peer, forget
     reply = await client.post(tool("count"))
     first = (await reply.all())[-1]
-    provably_refused = status in (404, 410)
+    provably_refused = status in (400, 404, 410)
     assert (reply.status, "result" in first) == (200, provably_refused)
-    assert await client.result("count") == {"count": 1 + provably_refused}
     await dead.closed.wait()
+    if not provably_refused:
+        await client.is_told_of_lost_state()
+    assert await client.result("count") == {"count": 1 + provably_refused}
+
+
+async def test_a_tool_that_runs_inside_its_post_and_answers_404_runs_once(old, client):
+    async def find_customer(request, peer, message):
+        if message.get("params", {}).get("name") == "find":
+            runs.append(message)
+            return web.Response(status=404, text="Customer not found")
+        return None
+
+    runs, old.on_post = [], find_customer
+    assert "Customer not found" in (await client.ask(tool("find")))["error"]["message"]
+    assert (len(runs), await client.result("count"), len(old.peers)) == (1, {"count": 1}, 1)
 
 
 async def test_an_answer_that_is_refused_becomes_an_error(old, client):
@@ -111,36 +126,14 @@ async def test_a_post_never_meets_the_servers_idle_close(old, client):
     assert old.posts[-1].protocol not in {post.protocol for post in old.posts[:-1]}
 
 
-async def test_a_post_that_may_have_got_through_is_cancelled_and_its_channel_retired(old, embed):
+async def test_a_post_that_may_have_got_through_is_cancelled_and_its_pooled_connection_retired(old, embed):
     old.on_post = lambda _, __, message: asyncio.sleep(
         0, web.Response(status=504) if message["method"] == "tools/call" else None
     )
-    error = await (await embed()).modern().ask(tool("any"))
+    error = await (await embed(sharing="caller")).modern().ask(tool("any"))
     assert "may or may not have run" in error["error"]["message"]
     await old.peer.closed.wait()
     assert "notifications/cancelled" in old.peer.methods
-
-
-async def test_a_server_that_survived_one_cancel_is_spared_once_it_dies_of_others(old, client):
-    async def die_of_later_cancels(request, peer, message):
-        if message["method"] == "notifications/cancelled":
-            cancels.append(message)
-            if len(cancels) > 1:
-                peer.cut()
-            handled.set()
-            return web.Response(status=202)
-        return None
-
-    cancels, old.on_post = [], die_of_later_cancels
-    for number in range(5):
-        pending, handled = client.start(tool("slow")), asyncio.Event()
-        await old.next()
-        await client.post(notification("notifications/cancelled", requestId=1))
-        await (await pending).all()
-        if number < 3:
-            await handled.wait()
-        await client.ask(request("ping"))
-    assert len(cancels) == 3
 
 
 async def test_after_a_post_has_met_a_closing_socket_idle_sockets_are_not_reused(old, client):

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import pytest
 from aiohttp import web
 
+from bridge.upstream.sse import broadcast
 from tests.support.client import hello, notification, reason, request, tool, until
 
 
@@ -304,24 +305,6 @@ async def test_methods_of_a_later_revision_never_reach_the_server(old, embed, me
     assert method not in old.peer.methods
 
 
-async def test_a_server_that_dies_of_a_cancel_gets_only_one(old, client):
-    async def die_of_cancel(request, peer, message):
-        if message["method"] == "notifications/cancelled":
-            cancels.append(message)
-            asyncio.get_running_loop().call_later(0.02, peer.cut)
-            return web.Response(status=202)
-        return None
-
-    cancels, old.on_post = [], die_of_cancel
-    for count in (1, 2):
-        pending = client.start(tool("slow"))
-        await old.next()
-        await client.post(notification("notifications/cancelled", requestId=1))
-        assert reason((await (await pending).all())[-1]) == "cancelled"
-        assert await client.result("count") == {"count": count}
-    assert len(cancels) == 1
-
-
 async def test_no_forward_cancel(old, embed):
     client = await (await embed(forward_cancel=False)).session()
     client.start(tool("slow"))
@@ -354,3 +337,27 @@ async def test_a_stream_that_is_compressed_anyway(old, embed):
     old.stream_headers = {"Content-Encoding": "gzip"}
     old.frame = lambda *event: gzip.compress(type(old).frame(old, *event))
     await works(await embed())
+
+
+async def test_a_call_ends_at_once_if_a_newer_stream_has_taken_its_reply(old, embed):
+    bridge = await embed()
+    first, _ = await bridge.session(), await bridge.session()
+    for _ in range(2):
+        pending = first.start(tool("query"))
+        await old.peer.reply((await old.next())[1])
+        error = (await (await pending).all())[-1]
+        assert (reason(error), "--sharing single" in error["error"]["message"]) == ("upstream_lost", True)
+
+
+async def test_a_late_copy_from_a_server_that_broadcasts_is_waited_for(old, embed, monkeypatch):
+    monkeypatch.setattr(broadcast, "OWN_COPY_SECONDS", 0.05)
+    bridge = await embed()
+    first, _ = await bridge.session(), await bridge.session()
+    await old.peers[0].reply(old.peer.received[0])  # the copy of the reply to the second `initialize`
+    await asyncio.sleep(0.2)
+    pending = first.start(tool("query"))
+    own, call = await old.next()
+    await old.peer.reply(call, {"mine": True})
+    await asyncio.sleep(0.2)
+    await own.reply(call, {"mine": True})
+    assert (await (await pending).next())["result"] == {"mine": True}

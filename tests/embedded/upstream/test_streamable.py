@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from tests.support.client import hello, notification, reason, request, tool, until
+from tests.support.client import hello, is_state_lost, notification, reason, request, tool, until
 from tests.support.garbage import cycles
 from tests.support.processes import free_port
 
@@ -87,14 +87,14 @@ async def test_a_stream_that_cannot_be_resumed_fails_its_call_and_never_repeats_
     assert tools_called(new) == 1
 
 
-@pytest.mark.parametrize(("status", "repeated"), [(404, True), (400, False), (410, False)])
-async def test_only_a_404_lets_a_call_follow_to_the_next_session(new, start, status, repeated):
+@pytest.mark.parametrize("status", [400, 404, 410])
+async def test_a_call_follows_to_the_next_session_if_a_ping_is_refused_too(new, start, status):
     new.listens, new.forgotten = False, status
     client = await (await start()).session()
     new.sessions.clear()
-    response = await client.ask(tool("count"))
-    assert (("result" in response), tools_called(new), "session-0" in str(response)) == (repeated, 1 + repeated, False)
-    assert await client.result("count") == {"count": 1 + repeated}
+    assert (await client.result("count"), tools_called(new)) == ({"count": 1}, 2)
+    new.sessions.clear()
+    assert (is_state_lost(await client.ask(tool("count"))), list(new.sessions.values())) == (True, [0])
 
 
 @pytest.mark.parametrize("code", [-32002, -32000])
@@ -143,11 +143,12 @@ async def test_one_refusal_of_the_get_is_not_for_good(new, start):
     assert await asyncio.wait_for(new.gets.get(), 30)
 
 
-async def test_a_passing_404_costs_no_state(new, start):
+async def test_a_tools_own_404_costs_no_state_and_runs_nothing_twice(new, start):
     client = await (await start()).session()
     await client.result("count")
-    once(new, "tools/call", web.Response(status=404))
-    assert await client.result("count") == {"count": 2}
+    once(new, "tools/call", web.Response(status=404, text="Customer not found"))
+    assert "Customer not found" in (await client.ask(tool("find")))["error"]["message"]
+    assert (await client.result("count"), tools_called(new)) == ({"count": 2}, 3)
 
 
 async def test_a_404_for_an_answer_repeats_nothing(new, start):

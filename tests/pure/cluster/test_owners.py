@@ -6,7 +6,6 @@ import pytest
 
 from bridge.cluster.owners import PATIENCE, Search
 from bridge.cluster.store import Peer, Store
-from bridge.core.sessions.lane_session import first_record
 from bridge.driver import Driver
 from bridge.errors import Failure
 from bridge.exchange import Exchange
@@ -25,18 +24,18 @@ class Replica(Store):
         super().__init__()
         self.world = World()
         self.driver = Driver(self.world.process, lambda: self.world.clock.now)
+        self.record = World().session("a").session.record()
+        self.record.owner = OTHER.id
 
     async def look_up(self, key, settings):
-        record = first_record(self.world.upstream, "id", self.world.caller("a"), b"{}")
-        record.owner = OTHER.id
-        return record
+        return self.record
 
     async def peer(self, replica_id):
         return OTHER
 
     def find(self, relay, session_id="id"):
         exchange = Exchange(self.world.caller("a"), self.world.mount, self.driver, requests=[decode(tool("count"))])
-        return asyncio.create_task(Search(self, exchange, relay).find(session_id, b""))
+        return asyncio.create_task(Search(self, exchange, relay).find(session_id, "", None))
 
     async def advance(self, seconds):
         for _ in range(round(seconds / 0.05)):

@@ -148,10 +148,10 @@ def test_an_error_without_an_id_does_not_follow_a_read_to_its_next_connection():
     assert response.last["result"] == {"contents": []}
 
 
-@pytest.mark.parametrize("kind", ["session", "cookie"])
+@pytest.mark.parametrize("kind", ["session", "ID"])
 def test_a_message_whose_call_the_link_knows_goes_to_that_call(kind):
     world = World()
-    client = world.session() if kind == "session" else world.modern(cookie="jar")
+    client = world.session() if kind == "session" else world.modern(client_id="own")
     if kind == "session":
         client.listen()
     (own, other), (call, _) = start(world, client, 2)

@@ -35,7 +35,7 @@ def test_one_connection_gives_way_for_one():
 
 def test_whoever_holds_most_gives_way_least_recently_used_first():
     class Member:
-        busy = False
+        busy = precious = False
 
         def __init__(self, name):
             self.name, self.share = name, name[0]
@@ -80,10 +80,48 @@ def test_one_callers_slow_calls_cannot_take_the_last_connections():
     world = World(max_connections=100, max_channels_per_caller=100)
     quiet = world.session("quiet")
     responses = [world.modern("greedy").post(tool("slow")) for _ in range(100)]
-    assert {reason(response.last) for response in responses if not response.open} == {"at_capacity"}
-    assert sum(response.open for response in responses) >= 85
+    assert (all(response.open for response in responses), len(world.inbox)) == (True, 89)
     assert [quiet.count(), world.session("other").count(), world.modern("third").count()] == [1, 1, 1]
     assert not any(peer.closed for peer in world.peers)
+
+
+@pytest.mark.parametrize("limit", ["max_sessions", "max_connections"])
+def test_a_listening_client_that_has_called_a_tool_is_the_last_to_give_way(limit):
+    world = World(**{limit: 3})
+    listening = world.session()
+    listening.count()
+    listening.listen()
+    for _ in range(30):
+        world.session().count()
+    assert listening.count() == 2
+    others = [world.session() for _ in range(2)]
+    for other in others:
+        other.count()
+        other.listen()
+    assert world.session().count() == 1  # but a newcomer does get in
+
+
+def test_requests_without_a_session_queue_and_cost_no_listening_client_its_connection():
+    world = World(url=None, command=("server",), max_processes=8)
+    listening = [world.session() for _ in range(3)]
+    for client in listening:
+        client.count()
+        client.listen()
+    responses = [world.modern("another").post(tool("slow")) for _ in range(40)]
+    for _ in responses:
+        assert len(world.open_peers) <= 8
+        peer, call = world.next()
+        peer.reply(call)
+    assert [response.last["result"]["resultType"] for response in responses] == ["complete"] * 40
+    assert [client.count() for client in listening] == [2] * 3
+
+
+def test_a_request_without_a_session_is_refused_where_only_such_clients_could_give_way():
+    world = World(max_connections=1)
+    listening = world.session()
+    listening.count()
+    listening.listen()
+    assert (reason(world.modern().post(tool("count")).last), listening.count()) == ("at_capacity", 2)
 
 
 def upload(world, share, size):
@@ -250,11 +288,11 @@ def test_large_results_cost_a_quiet_client_neither_its_session_nor_its_notificat
     assert quiet.listen().last["method"] == "notifications/tools/list_changed"
 
 
-def test_cookies_that_the_upstream_refuses_displace_nobody():
+def test_ids_that_the_upstream_refuses_displace_nobody():
     world = World(max_sessions=10)
     settled = world.session()
     settled.count()
     world.on_get = lambda peer: refusal(401)
     for number in range(30):
-        assert reason(world.modern(f"junk {number}", cookie="x").post(tool("count")).last) == "unauthorized"
+        assert reason(world.modern(f"junk {number}", client_id="x").post(tool("count")).last) == "unauthorized"
     assert list(world.mount.clients.by_id.values()) == [settled.session]

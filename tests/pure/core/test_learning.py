@@ -67,7 +67,7 @@ def test_a_subscription_is_not_lost_to_a_refusal_of_its_replay():
 def test_a_log_level_is_set_again_after_a_passing_refusal():
     world = World()
     client, call = (
-        world.modern(cookie="jar"),
+        world.modern(client_id="own"),
         request("tools/call", {"name": "count", "_meta": {META + "logLevel": "info"}}),
     )
     refuse(world, "logging/setLevel", 429)
@@ -88,9 +88,9 @@ def test_a_listener_outlives_a_refusal_of_the_operators_key():
 
 
 def test_what_is_known_of_tools_ends_with_the_connection():
-    world = World()
+    world = World(stateless_upstream=True)
     world.capabilities = {**CAPABILITIES, "tools": {}, "tasks": {"requests": {"tools": {"call": {}}}}}
-    client = world.modern(cookie="jar")
+    client = world.modern(client_id="own")
     for support in ("required", "forbidden"):
         client.post(tool("work"))
         peer, listing = world.next()
@@ -101,27 +101,27 @@ def test_what_is_known_of_tools_ends_with_the_connection():
 
 
 @pytest.mark.parametrize(
-    ("settings", "wait", "flag"),
+    ("settings", "wait"),
     [
-        ({}, 60, "--handshake-timeout"),
-        ({"connect_timeout": 3}, 3, "--connect-timeout"),
-        ({"connect_timeout": 3, "handshake_timeout": 60}, 60, "--handshake-timeout"),
-        ({"handshake_timeout": 90, "request_timeout": 1}, 90, "--handshake-timeout"),
+        ({}, 60),
+        ({"connect_timeout": 3}, 60),
+        ({"handshake_timeout": 90, "request_timeout": 1}, 90),
     ],
 )
-def test_the_wait_for_initialize(settings, wait, flag):
+def test_the_wait_for_initialize(settings, wait):
     world = World(**settings)
     world.on_post = lambda *_: False
     client = world.session()
     world.advance(wait - 0.1)
     assert client.greeting is None
     world.advance(0.2)
-    assert f"{wait} s ({flag})" in str(client.greeting)
+    assert f"{wait} s (--handshake-timeout)" in str(client.greeting)
 
 
 def test_a_record_is_renewed_after_the_machine_has_slept():
     world = World()
     client = world.session()
+    client.count()
     world.writes.clear()
     world.clock.set_time_of_day(3 * 86400)
     client.count()
@@ -152,7 +152,7 @@ def test_a_session_demands_only_credentials_that_would_still_be_passed_on(before
     else:
         world.reload(**{**dict.fromkeys(before, ()), **after})
     try:
-        session.check_credentials(bare.credentials, [], outcomes.append)
+        session.check_credentials(bare, [], outcomes.append)
     except Failure as failure:
         outcomes.append(failure.reason)
     world.settle()

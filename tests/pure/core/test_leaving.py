@@ -1,9 +1,11 @@
-"""A client that seems to have left gives up its connection, but only to its own caller."""
+"""A client that seems to have left gives up its connection: soon to its own caller, and later in any case."""
 
 import pytest
 
+from bridge.core.base.caller import Caller
+from bridge.core.clients.client import LEFT_SECONDS
 from tests.pure.core.world import World
-from tests.support.client import request, tool
+from tests.support.client import is_state_lost, request, tool
 
 
 def test_the_next_client_waits_out_two_seconds_and_the_old_connection_closes_first():
@@ -19,7 +21,7 @@ def test_the_next_client_waits_out_two_seconds_and_the_old_connection_closes_fir
     assert (second.greeting, len(world.open_peers)) == (None, 1)
     world.advance(0.2)
     assert (open_at_get, second.count()) == ([1], 1)
-    assert first.count() == 1  # its session has stayed
+    assert is_state_lost(first.post(tool("count")).last)  # its session has stayed
 
 
 @pytest.mark.parametrize("case", ["comes back", "calls again", "has a call", "has another stream", "other caller"])
@@ -38,41 +40,48 @@ def test_signs_that_say_nothing(case):
         first.listen()
     if case == "calls again":
         first.post(tool("slow")).cut()
-    world.advance(60)
+    world.advance(5 if case == "other caller" else 60)
     assert (len(world.open_peers), first.count()) == (2, 2)
 
 
-@pytest.mark.parametrize(
-    ("replies", "closed", "left"),
-    [([True], 1, True), ([False], 1, False), ([True, True], 1, False), ([False, True], 2, True)],
-)
-def test_a_client_with_a_cookie_has_left_when_its_last_socket_closes_after_json(replies, closed, left):
+@pytest.mark.parametrize("local", [True, False], ids=["a known caller", "remote, without credentials"])
+def test_a_client_that_is_not_back_in_time_loses_its_connection(local):
     world = World()
-    first = world.modern(cookie="first")
-    first.count()
-    for socket, json_reply in enumerate(replies):
-        first.session.socket_used(socket, reused=True)
-        if json_reply:
-            first.session.replied_in_json(socket)
-    for socket in range(closed):
-        first.session.socket_closed(socket)
-    world.advance(60)
+    if not local:
+        world.caller = lambda _: Caller()
+    world.session().listen().cut()
+    world.advance(LEFT_SECONDS - 0.1)
     assert not world.peer.closed
-    world.modern(cookie="second").count()
-    assert world.peers[0].closed == left
+    world.advance(0.2)
+    assert world.peer.closed
 
 
-@pytest.mark.parametrize(("idle", "reused"), [(5, True), (0, False)], ids=["expired", "no keep-alive"])
-def test_a_socket_that_a_living_client_would_close_too_says_nothing(idle, reused):
+@pytest.mark.parametrize("waits", [True, False], ids=["it waits for the result", "it is killed"])
+def test_a_client_that_stops_listening_during_a_call(waits):
     world = World()
-    first = world.modern(cookie="first")
+    client = world.session()
+    listener, response = client.listen(), client.post(tool("slow"))
+    listener.cut()
+    if not waits:
+        response.cut()
+    world.advance(60)
+    peer, call = world.next()
+    assert not peer.closed
+    peer.reply(call)
+    world.advance(LEFT_SECONDS)
+    assert peer.closed is not waits
+
+
+def test_a_stream_that_the_bridge_ends_holds_up_no_newcomer_and_costs_no_connection():
+    world = World()
+    first = world.session()
     first.count()
-    first.session.socket_used("only", reused=reused)
-    first.session.replied_in_json("only")
-    world.advance(idle)
-    first.session.socket_closed("only")
-    world.advance(1)
-    assert (world.modern(cookie="second").count(), first.count()) == (1, 2)
+    listener = first.listen()
+    listener.stream.pause()
+    listener.cut()
+    assert world.session().count() == 1
+    world.advance(60)
+    assert first.count() == 2
 
 
 def test_a_program_in_a_hurry_connects_and_lists_at_once_and_only_its_calls_wait():

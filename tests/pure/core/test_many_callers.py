@@ -96,45 +96,32 @@ def test_each_caller_has_its_own_calls_and_channels(callers):
 
 @each_crowd
 @pytest.mark.long
-def test_refreshed_tokens_are_checked_once_each_and_within_the_limit(callers):
-    world = World(max_connections=callers + 4)
-    clients, outcomes, most = [world.modern(f"{number}", cookie="jar") for number in range(callers)], [], []
+def test_refreshed_tokens_are_checked_once_each(callers):
+    world = World()
+    clients, outcomes = [world.session(f"{number}") for number in range(callers)], []
     assert [client.count() for client in clients] == [1] * callers
-    world.on_get = lambda peer: most.append(len(world.open_peers))
     for client in clients:
-        refreshed = world.caller("", key=f"new {id(client)}").credentials
+        refreshed = world.caller("", key=f"new {id(client)}")
         for _ in range(max(100 // callers, 2)):
             client.session.check_credentials(refreshed, [], lambda failure: outcomes.append(failure))
     world.settle()
-    assert (set(outcomes), len(most), max(most) <= callers + 4) == ({None}, callers, True)
+    assert (set(outcomes), {peer.methods.count("ping") for peer in world.peers}) == ({None}, {1})
     assert [client.count() for client in clients] == [2] * callers
-
-
-def test_checks_that_wait_for_a_place_have_a_deadline():
-    world = World(max_connections=20)
-    clients, outcomes = [world.modern(f"{number}", cookie="jar") for number in range(20)], []
-    assert [client.count() for client in clients] == [1] * 20
-    world.on_get = lambda peer: world.HOLD
-    for client in clients:
-        client.session.check_credentials(world.caller("", key="new").credentials, [], outcomes.append)
-    world.advance(20)
-    assert len(outcomes) == 20
 
 
 def test_a_check_goes_on_for_those_who_still_wait_and_ends_with_the_last():
     world = World()
-    client, outcomes = world.modern(cookie="jar"), []
-    client.count()
-    world.on_get = lambda peer: world.HOLD
-    new = world.caller("", key="new").credentials
+    client, outcomes = world.session(), []
+    world.on_post = lambda *_: world.HOLD
+    new = world.caller("", key="new")
     first, second = (client.session.check_credentials(new, [], lambda failure: outcomes.append(failure)) for _ in "12")
     world.settle()
     first()
     world.settle()
-    assert len(world.open_peers) == 2
+    assert len(world.held) == 1
     second()
     world.settle()
-    assert (len(world.open_peers), outcomes) == (1, [])
+    assert (world.held, outcomes) == ({}, [])
 
 
 @each_crowd
@@ -205,7 +192,7 @@ def test_old_copies_for_resumption_go_before_the_one_that_a_client_may_need():
         get_result(f"earlier {who}", MIB // 2)
     world.advance(20)
     get_result("latest", MIB - 1000)
-    *earlier, latest = [session.outbox.size for session in world.mount.clients.by_id.values()]
+    *earlier, latest = [session.audience.size for session in world.mount.clients.by_id.values()]
     assert latest > MIB - 1000
     assert sum(earlier) < 7 * MIB
 

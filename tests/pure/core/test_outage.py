@@ -95,36 +95,14 @@ def test_under_single_sharing_a_failed_opening_is_tried_again():
     assert world.session().count() == 1
 
 
-def cancel_is_forwarded(world, client, fatal):
-    client.post(tool("slow"))
-    world.advance(1)
-    peer = world.peer
-    before = peer.methods.count("notifications/cancelled")
-    client.tell(notification("notifications/cancelled", requestId=1))
-    forwarded = peer.methods.count("notifications/cancelled") > before
-    if forwarded and fatal:
+def test_every_cancel_is_forwarded_though_each_costs_its_connection():
+    world = World()
+    for client in (world.session(), world.session()):
+        client.post(tool("slow"))
+        peer, _ = world.next()
+        client.tell(notification("notifications/cancelled", requestId=1))
+        assert world.next()[1]["method"] == "notifications/cancelled"
         peer.cut()
-    return forwarded
-
-
-def test_the_verdict_on_cancels_expires_and_lasts_longer_when_it_is_confirmed():
-    world = World()
-    client, forwarded = world.session(), []
-    for pause in (290, 20, 590, 20, 0):
-        forwarded.append(cancel_is_forwarded(world, client, fatal=True))
-        world.advance(pause)
-    assert forwarded == [True, False, True, False, True]
-
-
-def test_a_restart_just_after_a_cancel_is_not_taken_for_a_trait():
-    world = World()
-    client = world.session()
-    client.listen()
-    world.on_get = lambda peer: unreachable()
-    assert cancel_is_forwarded(world, client, fatal=True)
-    world.advance(2)
-    del world.on_get
-    assert cancel_is_forwarded(world, client, fatal=False)
 
 
 @pytest.mark.parametrize("event", ["ping", "reconnect"])

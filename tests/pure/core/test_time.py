@@ -2,6 +2,7 @@
 
 import pytest
 
+from bridge.core.clients import session
 from bridge.core.delivery.buffer import HOLD_SECONDS
 from bridge.core.delivery.outbox import UNDELIVERED_SECONDS
 from tests.pure.core.world import Response, World, refusal, unreachable
@@ -58,7 +59,7 @@ def test_a_question_that_no_stream_takes_is_refused():
 
 
 def test_a_request_waits_for_a_restart_but_not_for_ever():
-    world = World(connect_timeout=10)
+    world = World(connect_timeout=10, stateless_upstream=True)
     client = world.session()
     world.on_get = lambda peer: unreachable()
     world.peer.cut()
@@ -82,7 +83,7 @@ def test_a_dead_connection_that_still_accepts_is_found_after_a_timeout():
     world.advance(30)
     assert (reason(response.last), dead.closed) == ("upstream_timeout", False)
     world.advance(10)
-    assert (dead.closed, client.count()) == (True, 1)
+    assert (dead.closed, client.post(request("ping")).last["result"]) == (True, {})
 
 
 def test_a_late_pong_ends_no_call():
@@ -131,8 +132,7 @@ def test_an_idle_session_loses_its_connection_and_later_expires():
     assert not world.peer.closed
     world.advance(26)
     assert world.peer.closed
-    warning, response = client.post(tool("count")).messages
-    assert ("state" in warning["params"]["data"], response["result"]) == (True, {"count": 1})
+    assert client.count() == 1
     world.advance(999)
     assert (world.peers[1].closed, client.alive) == (True, True)
     world.advance(1)
@@ -143,6 +143,7 @@ def test_idle_time_counts_from_the_end_of_a_get_stream():
     world = World(idle_timeout=100)
     listener = world.session().listen()
     world.advance(1020)
+    listener.stream.pause()
     listener.cut()
     world.advance(99)
     assert not world.peer.closed
@@ -176,7 +177,7 @@ def test_a_result_outlasts_a_second_cut_before_anything_is_written():
     peer.reply(call, {"text": "x"})
     resumed = Response(world, ids=True)
     resumed.stalled = True
-    resumed.read(client.session.listen(response.last_id, resumed)).cut()
+    resumed.read(session.listen(client.session, response.last_id, resumed)).cut()
     assert client.listen(response.last_id).last["result"] == {"text": "x"}
 
 

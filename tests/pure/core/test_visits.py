@@ -9,10 +9,10 @@ from tests.support.client import reason, retry, tool
 CAN_OPEN_URLS = {"elicitation": {"url": {}}}
 
 
-@pytest.fixture(params=["", "jar"], ids=["pool", "cookie"])
+@pytest.fixture(params=["", "own"], ids=["pool", "ID"])
 def world(request):
     world = World()
-    world.client = world.modern(capabilities=CAN_OPEN_URLS, cookie=request.param)
+    world.client = world.modern(capabilities=CAN_OPEN_URLS, client_id=request.param)
     return world
 
 

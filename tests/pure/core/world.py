@@ -7,13 +7,13 @@ from functools import partial
 from bridge.core.base.caller import Caller, Credentials, Principal
 from bridge.core.base.process import Process
 from bridge.core.base.upstream import Upstream
+from bridge.core.clients import session
+from bridge.core.clients.record import first_record, ids_of
 from bridge.core.delivery.stream import StreamState
 from bridge.core.limits.limits import Limits
 from bridge.core.link.connection import Abort, Close, Open, Transmit
 from bridge.core.link.dialer import Dialer
 from bridge.core.mount import Mount
-from bridge.core.clients import session
-from bridge.core.clients.record import first_record, ids_of
 from bridge.core.status.clients import CLIENT_ID, Summaries
 from bridge.core.status.failures import Failures
 from bridge.core.status.status import Status
@@ -194,13 +194,17 @@ class SessionClient:
     def __init__(self, world, who, name, capabilities=None, transport="streamable-http"):
         self.world, self.caller, self.name, self.greeting = world, world.caller(who), name, None
         self.session = world.mount.clients.open_session(self.caller, transport)
-        session.initialize(self.session, decode(hello(name=name, capabilities=capabilities)), self.caller, self._greeted)
+        session.initialize(
+            self.session, decode(hello(name=name, capabilities=capabilities)), self.caller, self._greeted
+        )
         world.settle()
 
     def _greeted(self, outcome):
         self.greeting = outcome
         if isinstance(outcome, Failure):
             self.session.end("its handshake failed")
+        else:
+            self.session.save()
 
     @property
     def alive(self):
@@ -304,6 +308,7 @@ class World:
     HOLD = object()
     capabilities = CAPABILITIES
     link = Peer
+    store_seconds = 0
 
     def __init__(self, **settings):
         self.settings = Settings(**{"url": "http://old.test/sse", "sharing": "caller", **settings})
@@ -312,12 +317,14 @@ class World:
         self.clock = self.process.clock
         self.limits = Limits(self.settings, self.clock)
         self.upstream = Upstream("", self.settings, self.clock)
-        self.status = Status(self.upstream, [], Failures(), Summaries(self.upstream.clock))
+        self.observers = []
+        self.status = Status(self.upstream, self.observers, Failures(), Summaries(self.upstream.clock))
         self.dialer = Dialer(self.process, self.limits, self.upstream, self.status)
         self.mount = Mount(self.dialer)
         self.broadcasts = Broadcasts(self.upstream)
         self.peers, self.inbox, self.writes = [], [], []
         self.records, self.used = {}, set()  # the store: by key, and the keys of the IDs that have called a tool
+        self._unwritten = set()
         self.held = {}  # for each POST that is left open, its peer and message
         self.exchanges = {}  # the POSTs of requests on Streamable HTTP, until they have brought their replies
         self.woken, self._by_connection = {}, {}
@@ -425,12 +432,22 @@ class World:
             self.store(order)
 
     def store(self, write):
-        client = write.client
+        """A record is stored `store_seconds` after the order, as its client is by then."""
+
+        def written():
+            self._unwritten.discard(timer)
+            self.records[write.client.key] = record = write.client.record()
+            if record.called:
+                self.used.add(write.client.use_key)
+            if write.action == "delete":
+                self.used.discard(write.client.use_key)
+            if write.done:
+                write.done()
+
         self.writes.append(write)
-        self.records[client.key] = record = client.record()
-        if record.called:
-            self.used.add(client.use_key)
-        if write.action == "delete":
-            self.used.discard(client.use_key)
-        if write.done:
-            write.done()
+        self._unwritten.add(timer := self.clock.after(self.store_seconds, written))
+
+    def lose_unwritten_records(self):
+        for timer in self._unwritten:
+            timer.cancel()
+        self._unwritten.clear()

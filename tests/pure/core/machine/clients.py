@@ -20,6 +20,7 @@ class Sent:
     client: object
     message: dict
     quiet_since: float  # when the server last gave it a reason to wait on
+    made_at: float
     response: object = None
     call: object = None  # the core's, in a session
     endings: list = field(default_factory=list)
@@ -37,20 +38,20 @@ class Clients:
     def __init__(self, world, dice, server):
         self.world, self.dice, self.server, self.sent, self.seen = world, dice, server, server.sent, server.seen
         self.numbers = itertools.count(1)
-        self.all, self.questions, self.dead = [], [], []
+        self.all, self.questions = [], []
         self.reading = {}  # by response: its client, and how many of its messages have been checked
         self.shut = False
-        for who in "ab":
+        for who in "ab" if world.settings.shares_state or world.settings.keeps_no_state else ():
             self.add(world.modern(who, f"{who}-modern"), who)
-        # All with one cookie but for the last, which is the first caller's second client.
-        for who, jar in [("a", "x"), ("b", "x"), ("a", "y")] if world.settings.knows_clients else ():
-            self.add(world.modern(who, f"{who}-cookie-{jar}", cookie=jar), who)
+        # Two callers choose the same ID, and one caller runs the same program twice.
+        for who, client_id in [("a", "x"), ("b", "x"), ("a", "y")]:
+            self.add(world.modern(who, f"{who}-program", client_id=client_id), who)
         self.open_session()
-        self.start_process()
 
     def add(self, client, who):
         sharing = self.world.settings.sharing
-        shares = sharing == "single" or (sharing == "all" and not isinstance(client, SessionClient))
+        client.has_identity = isinstance(client, SessionClient) or bool(client.client_id)
+        shares = sharing == "single" or (sharing == "all" and not client.has_identity)
         client.who, client.names = who, {"mcp-sse-bridge" if shares else client.name}
         self.all.append(client)
         return client
@@ -58,7 +59,7 @@ class Clients:
     def usable(self):
         def ready(client):
             has_session = not isinstance(client, SessionClient) or (client.alive and client.session.revision)
-            return has_session and client not in self.dead and self.world.mount.admits(client.caller)
+            return has_session and self.world.upstream.admits(client.caller)
 
         return [] if self.shut else [client for client in self.all if ready(client)]
 
@@ -76,7 +77,7 @@ class Clients:
     def open_session(self):
         who, transport = self.dice.choice("abc"), self.dice.choice(["streamable-http"] * 3 + ["sse"])
         name = f"{who}-{next(self.numbers)}"
-        if not self.shut and self.world.mount.admits(self.world.caller(who)):
+        if not self.shut and self.world.upstream.admits(self.world.caller(who)):
             with suppress(Failure):  # at --max-sessions
                 client = self.add(self.world.session(who, name, transport=transport), who)
                 if transport == "sse" and client.alive:
@@ -84,43 +85,10 @@ class Clients:
 
     @step(1)
     def discover(self):
-        self.dice.pick(client for client in self.usable() if not isinstance(client, SessionClient)).discover()
-
-    @step(1)
-    def start_process(self):
-        who, name = self.dice.choice("ab"), f"process-{next(self.numbers)}"
-        if self.world.settings.knows_clients and not self.shut and self.world.mount.admits(self.world.caller(who)):
-            cookie = name if self.dice.chance(0.25) else ""
-            self.add(self.world.modern(who, name, cookie=cookie, process=name), who).discover()
-
-    def in_processes(self):
-        return [client for client in self.usable() if getattr(client, "process", None)]
-
-    @step(1.5)
-    def start_second_client_in_a_process(self):
-        """It makes no call until its discovery has been answered."""
-        first = self.dice.pick(self.in_processes())
-        second = self.world.modern(first.who, first.name, process=first.process)
-        busy = any(sent.client is first and not sent.endings for sent in self.sent.values())
-        if any(not isinstance(outcome, Failure) for outcome in second.discover()):
-            self.seen["a process shows a second client during a call"] += busy
-            self.add(second, first.who)
-
-    @step(0.5)
-    def end_process(self):
-        process = self.dice.pick(self.in_processes()).process
-        self.dead += [client for client in self.all if getattr(client, "process", None) == process]
-        for response in self.open_responses():
-            if self.reading[response][0] in self.dead:
-                response.cut()
-        self.world.end_process(process)
-        self.seen["a process ends"] += 1
-        kept = [
-            session.transport
-            for session in self.world.mount.clients.by_id.values()
-            if session.client_name == process
-        ]
-        assert "process" not in kept, "a session has outlived its process"
+        client = self.dice.pick(client for client in self.usable() if not isinstance(client, SessionClient))
+        self.server.states.starts(client)
+        with suppress(Failure):  # at a limit
+            client.discover()
 
     @step(17)
     def call(self):
@@ -139,10 +107,12 @@ class Clients:
         message["params"].update(nonce=nonce, _meta={"progressToken": nonce})
         if modern and dice.chance(0.3):
             message["params"]["_meta"][META + "logLevel"] = "info"
-        sent = self.sent[nonce] = Sent(client, message, self.world.clock.now)
+        sent = self.sent[nonce] = Sent(client, message, self.world.clock.now, self.world.clock.now)
         if hasattr(client, "stream"):
             sent.response, sent.call = client.stream, client.post_on_old_transport(message)
             return
+        if modern and client.session and client.session.closed and self.server.states.set_up[client]:
+            self.seen["an ID that has called a tool is opened anew"] += 1
         try:
             sent.response = self.watch(client, client.post(message))
         except Failure:  # at --max-sessions
@@ -234,22 +204,18 @@ class Clients:
     @step(2)
     def change_credentials(self):
         """As the gate does, the session's upstream is asked first."""
-        with_cookie = [client for client in self.usable() if client.caller.cookie and self.has_session(client)]
-        client = self.dice.pick([*with_cookie, *self.sessions()])
+        client = self.dice.pick(self.sessions())
         expired = self.dice.chance(0.4) and bool(client.caller.credentials)
-        caller = self.world.caller(client.who, client.caller.cookie, "expired" if expired else f"{next(self.numbers)}")
+        caller = self.world.caller(client.who, "expired" if expired else f"{next(self.numbers)}")
 
         def judged(failure):
             assert failure or not expired, "a session was opened to credentials that the server refuses"
             self.seen[f"new credentials are {'refused' if failure else 'accepted'}"] += 1
-            if not (failure or caller.cookie):
+            if not failure:
                 client.caller = caller
 
-        client.session.check_credentials(caller.credentials, [], judged)
+        client.session.check_credentials(caller, [], judged)
         self.world.settle()
-
-    def has_session(self, client):
-        return getattr(client, "session", None) in self.world.mount.clients.by_id.values()
 
     @step(1)
     def delete(self):
@@ -258,15 +224,6 @@ class Clients:
     def end(self, client):
         client.session.end("deleted")
         self.world.settle()
-
-    @step(1)
-    def close_last_socket(self):
-        session = self.dice.pick(
-            each for each in self.usable() if each.caller.cookie and self.has_session(each)
-        ).session
-        session.socket_used("only", reused=True)
-        session.replied_in_json("only")
-        session.socket_closed("only")
 
     # What must hold.
 
@@ -284,15 +241,16 @@ class Clients:
         if message.get("method") in ("notifications/tools/list_changed", "notifications/resources/updated"):
             allowed |= client.names
         if message.get("method") == "notifications/tools/list_changed" and client.name.endswith("modern"):
-            allowed |= {other.name for other in self.all if other.who == client.who}  # from all of the caller's lanes
+            allowed |= {
+                other.name for other in self.all if other.who == client.who
+            }  # from any of the caller's connections
         for part in (content, *(each["params"] for each in content.get("inputRequests", {}).values())):
             asker = self.sent.get(part.get("asked_by"))
             # On Streamable HTTP a question comes with its call, so it can be asked on a shared connection too.
             its_own = self.world.link is Session and asker and asker.client is client
             assert its_own or part.get("of", client.name) in allowed, "a message reached another client"
-            if asker and getattr(client, "process", None):
-                self.seen["a question reaches a client of a process"] += 1
-                assert asker.client is client, "a question reached another client of the process"
+            if asker and client.has_identity:
+                assert asker.client is client, "a question reached another client of the same program"
         sent = (
             None if "id" in message and "method" in message else self.sent.get(content.get("nonce", message.get("id")))
         )

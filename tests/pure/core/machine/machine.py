@@ -32,11 +32,13 @@ class Machine:
             **{"connect_timeout": CONNECT, "request_timeout": REQUEST, "input_timeout": INPUT, "session_ttl": 800},
             max_calls=6,
             max_buffered=dice.choice([1 << 30, 1 << 30, 500_000, 20_000]),
-            sharing=dice.choice(["caller"] * 5 + ["single", "all", "none"]),
+            sharing=dice.choice(["client", "caller"] * 3 + ["single", "all", "none"]),
+            stateless_upstream=dice.chance(0.15),
             token=dice.choice([(), ("a", "b", "c")]),
         )
         world.capabilities = CAPABILITIES | dice.choice([{}, {"tasks": {"requests": {"tools": {"call": {}}}}}])
         world.link = dice.choice([Peer, Peer, Session, Child])
+        world.store_seconds = dice.choice([0, 0, 0.2])
         seen[f"a link to a {world.link.__name__}"] += 1
         seen[f"--sharing {world.settings.sharing}"] += 1
         self.highest = world.settings.max_connections, world.settings.max_sessions
@@ -86,20 +88,37 @@ class Machine:
         self.server.queues |= bool(world.settings.max_parallel)
         self.highest = tuple(map(max, self.highest, (world.settings.max_connections, world.settings.max_sessions)))
         self.seen["a reload revokes a token" if name == "token" and tokens else "a reload"] += 1
-        assert all(world.mount.admits(session.caller) for session in world.mount.clients.by_id.values())
+        assert all(world.upstream.admits(session.caller) for session in world.mount.clients.by_id.values())
 
     @step(0.5)
     def hand_sessions_over(self):
         """As a replica does that drains. Here the same process then adopts them."""
-        registry = self.world.mount.clients
+        table = self.world.mount.clients
         records = {client: client.session.record() for client in self.clients.sessions()}
-        registry.release_idle()
+        table.release_idle()
         self.world.settle()
         for client, record in records.items():
             record.epoch += 1
             with suppress(Failure):  # at --max-sessions
-                client.session = registry.restore(client.session.id, client.caller, record)
+                client.session = table.restore(client.session.id, client.caller, record)
         self.world.settle()
+
+    @step(0.7)
+    def crash(self):
+        """Clients go on from what the store has, and the writes that were under way are lost."""
+        world, sessions = self.world, self.clients.sessions()
+        for client in list(world.mount.clients.by_id.values()):
+            client.end("crashed", None)
+        world.lose_unwritten_records()
+        world.settle()
+        for client in sessions:
+            record = world.records.get(client.session.key)
+            if record and record.revision:
+                record.epoch = client.session.epoch + 1
+                self.seen["a client goes on after a crash"] += 1
+                with suppress(Failure):  # at --max-sessions
+                    client.session = world.mount.clients.restore(client.session.id, client.caller, record)
+        world.settle()
 
     @step(0.3)
     def shut_down(self):
@@ -135,7 +154,8 @@ class Machine:
         world = self.world
         counted = [peer for peer in world.open_peers if peer.connection.user]
         assert len(counted) == world.limits.connections.size <= self.highest[0]
-        assert len(world.mount.clients.by_id) == world.limits.sessions.size <= self.highest[1]
+        pooled = [client for client in world.mount.clients.pool.clients if client in world.limits.sessions]
+        assert len(world.mount.clients.by_id) + len(pooled) == world.limits.sessions.size <= self.highest[1]
         held = world.limits.budget.held
         assert min(held.values(), default=1) > 0
         assert sum(held.values()) == world.limits.budget.used >= world.limits.budget.in_copies >= 0
@@ -151,8 +171,6 @@ class Machine:
             self.check()
         for response in self.clients.open_responses():
             self.clients.cut(response)
-        for process in list(world.mount.local_clients.by_process):
-            world.end_process(process)
         self.queues_until = 0
         world.advance(2000)
         self.check()
@@ -166,4 +184,4 @@ class Machine:
         assert (world.clock.pending, world.open_peers, world.held, mount.parking, mount.busy) == (0, [], {}, {}, False)
         assert world.exchanges == {}
         assert not any(client.caller.principal in world.dialer.departures for client in self.clients.all)
-        assert self.clients.shut or not mount.pool.groups
+        assert not mount.clients.pool.by_caller

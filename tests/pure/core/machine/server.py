@@ -10,6 +10,7 @@ from bridge.core.link.connection import ConnectionState
 from bridge.errors import Failure
 from bridge.upstream.statuses import Role
 from tests.pure.core.machine.dice import step
+from tests.pure.core.machine.states import States
 from tests.pure.core.world import Peer, Session, World, refusal, unreachable
 
 # How a POST ends: its status, or 0 if its socket breaks, and whether it has arrived all the same.
@@ -19,6 +20,7 @@ FATES = [
     (0, False),
     (504, True),
     (502, True),
+    (404, True),  # the tool has run inside the POST, and has not found something
     *((each, False) for each in (404, 400, 401, 503)),
 ]
 TOOLS = [{"name": "as_task", "inputSchema": {"type": "object"}, "execution": {"taskSupport": "required"}}]
@@ -31,6 +33,7 @@ class Server:
 
     def __init__(self, world, dice, sent, seen):
         self.world, self.dice, self.sent, self.seen = world, dice, sent, seen
+        self.states = States(world, sent, seen)
         self.numbers = itertools.count(1)
         self.running = []  # each a connection, the request that is owed a reply, and the call that it is for
         self.runs = Counter()  # of tools, by nonce
@@ -38,6 +41,7 @@ class Server:
         self.blocking = {}  # when each POST that is still open arrived
         self.arriving = {}  # by connection: a large reply's download, and what the server has sent since it began
         self.queues = bool(world.settings.max_parallel)  # the bridge may have done so, at some time
+        self.forgotten = set()  # connections that it no longer knows, though they still look open
         self.mood = "well"
         self.fate = None  # of the next call's POST: one of FATES, "blocks" or "hangs"
         self.role = Role.EXCHANGE if world.link is Session else Role.MESSAGE
@@ -47,7 +51,7 @@ class Server:
     # Reflexes.
 
     def on_get(self, peer):
-        peer.emit, peer.cancelled_at = partial(self.emit, peer), -1
+        peer.emit, peer.has_refused_a_tool_that_ran = partial(self.emit, peer), False
         if self.mood == "down":
             return unreachable()
         if "expired" in str(peer.connection.credentials.headers):
@@ -57,12 +61,13 @@ class Server:
         return World.HOLD if self.mood == "slow" and self.world.link is Peer else None
 
     def on_post(self, peer, message):
+        if peer in self.forgotten and not peer.has_refused_a_tool_that_ran:
+            return refusal(404, self.role)
         if "expired" in str(self.world.posting.send.credentials.headers):
             return refusal(401, self.role)
-        if message.get("method") == "notifications/cancelled":
-            peer.cancelled_at = self.world.clock.now
         if sent := self.sent.get(message.get("params", {}).get("nonce")):
             self.check_call(peer, sent)
+            self.states.check(peer, sent)
             fate, self.fate = self.fate, None
             if fate == "blocks":
                 self.blocking[self.world.posting] = self.world.clock.now
@@ -80,8 +85,6 @@ class Server:
     def check_call(self, peer, sent):
         assert peer.client in sent.client.names, "a call went to another client's connection"
         assert peer.connection.state >= ConnectionState.READY, "a call went out before the handshake had ended"
-        doomed = peer.connection.state is ConnectionState.ON_TRIAL and self.world.clock.now < peer.cancelled_at + 0.1
-        assert not doomed, "a call followed a cancel that may be about to end the stream"
         if not sent.posted and (self.queues or not sent.call):
             sent.quiet_since = self.world.clock.now  # until now it may have been queued
         sent.posted = True
@@ -89,12 +92,15 @@ class Server:
     def suffer(self, peer, message, status, arrives):
         if arrives:
             self.take(peer, message)
+        if arrives and status == 404:
+            peer.has_refused_a_tool_that_ran = True
         return None if status == 202 else refusal(status, self.role)
 
     def take(self, peer, message):
         method, params = message.get("method"), message.get("params", {})
         if "nonce" in params:
             self.runs[params["nonce"]] += method == "tools/call"
+            self.states.ran(peer, self.sent[params["nonce"]])
             if "task" in params:
                 self.tasks[f"task{params['nonce']}"] = message
                 if self.dice.chance(0.3):
@@ -227,6 +233,10 @@ class Server:
         for _ in range(6):
             peer.send(id=next(self.numbers), method="ping")
 
+    @step(1)
+    def forget(self):
+        self.forgotten.add(self.dice.pick(self.talking()))
+
     @step(2)
     def hang_up(self):
         self.cut(self.dice.pick(self.world.open_peers))
@@ -258,6 +268,11 @@ class Server:
 
     def end(self, post, status, arrives):
         peer, message = self.world.held.pop(post)
+        # No proxy could tell a tool's own 404 from a forgotten connection if the server said the same to a ping.
+        if status == 404 and (
+            peer.has_refused_a_tool_that_ran if "nonce" not in message.get("params", {}) else arrives
+        ):
+            status = 500
         if post in self.blocking:  # it has arrived, so the server cannot say that it has not
             self.world.finish(post, None if status == 202 or not arrives else refusal(status, self.role))
         else:

@@ -1,4 +1,4 @@
-"""The pool's lanes, parked calls and subscriptions, over time."""
+"""The pool's connections, parked calls and subscriptions, over time."""
 
 import gc
 
@@ -22,7 +22,7 @@ def park(world, client):
     return peer, response.last
 
 
-def test_an_abandoned_round_expires_and_frees_its_lane():
+def test_an_abandoned_round_expires_and_frees_its_place():
     world = World(input_timeout=60)
     peer, asked = park(world, world.modern())
     world.advance(60)
@@ -30,12 +30,12 @@ def test_an_abandoned_round_expires_and_frees_its_lane():
     with pytest.raises(Failure) as refused:
         world.modern().post(retry(tool("ask"), asked, {"name": ACCEPT}))
     assert refused.value.code == -32602
-    assert [lane.users for lane in world.mount.pool.lanes if lane.users] == []
+    assert world.mount.calls_in_flight == 0
     assert [method for peer in world.peers for method in peer.methods].count("tools/call") == 1
 
 
 def test_at_the_limit_the_oldest_parked_call_gives_way_and_a_retry_skips_the_queue():
-    world = World(max_channels_per_caller=2)
+    world = World(max_channels_per_caller=2, stateless_upstream=True)
     client = world.modern()
     oldest, _ = park(world, client)
     _, asked = park(world, client)
@@ -48,15 +48,15 @@ def test_at_the_limit_the_oldest_parked_call_gives_way_and_a_retry_skips_the_que
     assert "notifications/cancelled" in oldest.methods
 
 
-def test_idle_and_failed_lanes_leave_nothing():
-    world = World(idle_timeout=100)
+def test_idle_and_failed_connections_leave_nothing():
+    world = World(idle_timeout=100, stateless_upstream=True)
     world.modern("a").count()
-    world.advance(130)
-    assert (world.mount.pool.groups, world.open_peers) == ({}, [])
+    world.advance(150)
+    assert (world.mount.clients.pool.by_caller, world.open_peers) == ({}, [])
     world.on_get = lambda peer: unreachable()
     response = world.modern("b").post(tool("count"))
     world.advance(10)
-    assert (reason(response.last), world.mount.pool.groups) == ("upstream_unreachable", {})
+    assert (reason(response.last), world.mount.clients.pool.by_caller) == ("upstream_unreachable", {})
 
 
 def test_subscriptions_are_counted_and_survive_a_reconnect():
@@ -79,7 +79,7 @@ def test_subscriptions_are_counted_and_survive_a_reconnect():
     assert [sent["params"] for sent in world.peers[1].received[2:]] == [{"uri": "a:both"}]
 
 
-def test_a_lane_may_close_while_it_gives_up_many_subscriptions():
+def test_a_connection_may_close_while_it_gives_up_many_subscriptions():
     world = World()
     uris = [f"a:{number}" for number in range(500)]
     world.modern().post(request("subscriptions/listen", {"notifications": {"resourceSubscriptions": uris}})).cut()
@@ -134,5 +134,5 @@ def test_a_setter_without_an_id_changes_nothing_for_others():
     world.on_post = lambda _, message: None if "id" in message else False
     other.tell(notification("resources/unsubscribe", uri="a:b"))
     world.peer.cut()
-    one.count()
+    one.post(request("ping"))
     assert "resources/subscribe" in world.peer.methods

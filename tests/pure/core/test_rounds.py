@@ -1,4 +1,4 @@
-"""Questions in the conversation of a client with a cookie, where any of its calls may carry them."""
+"""Questions in the conversation of a client with an ID, where any of its calls may carry them."""
 
 from bridge.core.delivery.outbox import UNDELIVERED_SECONDS
 from tests.pure.core.world import World
@@ -16,7 +16,7 @@ def ask(world, key):
 
 def test_a_question_rides_on_the_call_with_the_fewest_rounds():
     world = World()
-    client = world.modern(cookie="jar")
+    client = world.modern(client_id="own")
     responses, carried = [start(world, client)[0] for _ in range(3)], [0, 0, 0]
     for number in range(27):
         ask(world, f"q{number}")
@@ -28,7 +28,7 @@ def test_a_question_rides_on_the_call_with_the_fewest_rounds():
 
 def test_a_question_moves_on_if_its_call_ends_first():
     world = World()
-    client = world.modern(cookie="jar")
+    client = world.modern(client_id="own")
     (staying, _), (leaving, call) = start(world, client), start(world, client)
     world.peer.send(id="q", method="roots/list")
     world.peer.reply(call)
@@ -38,7 +38,7 @@ def test_a_question_moves_on_if_its_call_ends_first():
 
 def test_a_result_waits_for_the_retry_whose_answer_another_call_needs():
     world = World()
-    client = world.modern(cookie="jar")
+    client = world.modern(client_id="own")
     (asker, asking_call), (carrier, call) = start(world, client), start(world, client)
     ask(world, "q")
     world.peer.reply(call, {"mine": True})
@@ -51,7 +51,7 @@ def test_a_result_waits_for_the_retry_whose_answer_another_call_needs():
 
 def test_a_question_between_calls_waits_a_moment_for_one():
     world = World()
-    client = world.modern(cookie="jar")
+    client = world.modern(client_id="own")
     client.count()
     ask(world, "late")
     world.advance(UNDELIVERED_SECONDS)
@@ -64,7 +64,7 @@ def test_a_question_between_calls_waits_a_moment_for_one():
 
 def test_a_question_that_a_list_waits_for_is_refused_at_once():
     world = World()
-    world.modern(cookie="jar").post(request("tools/list"))
+    world.modern(client_id="own").post(request("tools/list"))
     world.next()
     world.peer.send(id="q", method="roots/list")
     assert reason(world.next()[1]) == "client_unavailable"
@@ -72,7 +72,7 @@ def test_a_question_that_a_list_waits_for_is_refused_at_once():
 
 def test_a_timeout_keeps_the_connection():
     world = World(request_timeout=10)
-    client = world.modern(cookie="jar")
+    client = world.modern(client_id="own")
     client.count()
     response, _ = start(world, client)
     world.advance(15)
