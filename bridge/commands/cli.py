@@ -175,7 +175,6 @@ def _migrate(
     ----------
     file
         One client's MCP configuration. Default: all of yours, and this folder's.
-        With no other flag but --port or --force it is only read: the new one is printed, and ./bridge.toml written.
     write
         Edit the clients' files, and add their servers to your own bridge.toml.
     undo
@@ -189,8 +188,7 @@ def _migrate(
     port
         The bridge's port. Default: 3000, or the next that is free. Another one moves the bridge and its entries.
     force
-        With FILE alone, replace ./bridge.toml. With --undo, forget files that are gone.
-        With --finish, accept a server under a new name.
+        With --undo, forget files that are gone. With --finish, accept a server under a new name.
     """
     leaves = undo or finish
     if write + undo + finish > 1:
@@ -199,13 +197,8 @@ def _migrate(
         raise UsageError("--undo and --finish take neither --port nor --with-logins")
     if client and not file:
         raise UsageError("--client says whose FILE is, so it needs one")
-    if file and not (write or leaves or client or with_logins):
-        from bridge.migrate.printed import migrate
-
-        migrate(file, port, force)
-        return
     if force and not leaves:
-        raise UsageError("--force goes only with FILE alone, --undo or --finish")
+        raise UsageError("--force goes only with --undo or --finish")
     from bridge.commands.service import reload_if_running
     from bridge.migrate import leaving, moving
     from bridge.migrate.plan import Options

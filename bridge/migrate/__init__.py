@@ -8,5 +8,4 @@ bridge_file   the user's bridge.toml; `endpoints` recognises the URLs that it se
 plan          decides for each entry
 moving        the plan, and --write; `leaving` is --undo and --finish, `journal` their memory, `output` their words
 files         reads and replaces a file; `jsonc_edit` and `toml` edit its text, and `trees` has places in it
-printed       `migrate FILE`, which prints a new configuration and edits nothing
 """

@@ -43,7 +43,7 @@ _NEEDED = (
 _OVERRIDES = tuple(sources.PREFIX + name for name in ("CONFIG", "URL", "HOST", "PORT", "TOKEN", "JWT_ISSUER"))
 
 
-def names_for(entry_name: str) -> Iterator[str]:
+def _names_for(entry_name: str) -> Iterator[str]:
     """Names for an upstream, the best first."""
     stem = re.sub(r"[^A-Za-z0-9_-]+", "-", entry_name).strip("-") or "server"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
@@ -138,7 +138,7 @@ class BridgeFile:
         new = self._new_table(target)
         known = (name for name, table in self.tables.items() if all(table.get(key) == new.get(key) for key in _OWN))
         taken = {*self.existing, *self.tables, *(name for name, url in self._promised.items() if url != target.address)}
-        name = next(known, None) or next(name for name in names_for(entry_name) if name not in taken)
+        name = next(known, None) or next(name for name in _names_for(entry_name) if name not in taken)
         table = self.tables.setdefault(name, new)
         listed = table.get("forward_header", [])
         listed = [listed] if isinstance(listed, str) else listed

@@ -130,19 +130,6 @@ def _like_opencode(name: str, stem: str, *folders: str) -> Client:
     )
 
 
-CLINE = Client(
-    "Cline",
-    (
-        "${CLINE_DIR:-~/.cline}/data/settings/cline_mcp_settings.json",
-        "${CLINE_DATA_DIR}/settings/cline_mcp_settings.json",
-        "${CLINE_MCP_SETTINGS_PATH}",
-        f"{_EXTENSIONS}/saoudrizwan.claude-dev/settings/cline_mcp_settings.json",
-    ),
-    shape=("mcpServers/*/transportType", "mcpServers/*/type=streamableHttp"),
-    variable=None,
-    marks={"type": "streamableHttp"},  # without `type`, it speaks SSE whatever else it is told
-    drops=("transportType",),
-)
 CLIENTS = (
     Client(
         "Claude Code",
@@ -211,7 +198,19 @@ CLIENTS = (
         shape=("context_servers",),
         variable=None,
     ),
-    CLINE,
+    Client(
+        "Cline",
+        (
+            "${CLINE_DIR:-~/.cline}/data/settings/cline_mcp_settings.json",
+            "${CLINE_DATA_DIR}/settings/cline_mcp_settings.json",
+            "${CLINE_MCP_SETTINGS_PATH}",
+            f"{_EXTENSIONS}/saoudrizwan.claude-dev/settings/cline_mcp_settings.json",
+        ),
+        shape=("mcpServers/*/transportType", "mcpServers/*/type=streamableHttp"),
+        variable=None,
+        marks={"type": "streamableHttp"},  # without `type`, it speaks SSE whatever else it is told
+        drops=("transportType",),
+    ),
     Client(
         "Copilot CLI",
         (f"{_COPILOT}/mcp-config.json",),

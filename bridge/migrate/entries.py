@@ -82,7 +82,7 @@ class Target:
         return self.pointed_at(f"{endpoint}?{self.query}" if self.query else endpoint)
 
 
-def obstacle(entry: Entry) -> str | None:
+def _obstacle(entry: Entry) -> str | None:
     for reason, keys in _OBSTACLES.items():
         for key in keys:
             settings = as_object(entry.get(key))
@@ -102,7 +102,7 @@ def runs_bridge(entry: Entry) -> bool:
 def target_of(client: Client, entry: Any, *, with_logins: bool = False) -> Target | None:
     """None for an entry that holds no URL. Raises StaysError."""
     entry = as_object(entry)
-    login = _login_flags(entry) if with_logins and obstacle({key: entry.get(key) for key in _LOGIN_KEYS}) else None
+    login = _login_flags(entry) if with_logins and _obstacle({key: entry.get(key) for key in _LOGIN_KEYS}) else None
     if login is not None:
         entry = {key: content for key, content in entry.items() if key not in _LOGIN_KEYS}
     if isinstance(entry.get("transport"), dict):  # Cline's newer form
@@ -115,7 +115,7 @@ def target_of(client: Client, entry: Any, *, with_logins: bool = False) -> Targe
         return None
     if entry.get("disabled") is True or entry.get("enabled") is False:
         raise StaysError(TURNED_OFF)
-    if reason := obstacle(entry):
+    if reason := _obstacle(entry):
         raise StaysError(reason + (". --with-logins moves it." if OAUTH in reason and target.says == "sse" else ""))
     return target if login is None else with_login(target, login)
 

@@ -29,14 +29,13 @@ _ESCAPED = dict(zip("bfnrtv0", "\b\f\n\r\t\v\0", strict=True))
 _NUMBER = re.compile(r"[-+]?(?:(0[xX][0-9a-fA-F]+|0|[1-9][0-9]*)|(?!0[0-9])[0-9.]+(?:[eE][-+]?[0-9]+)?|Infinity|NaN)")
 
 
-def parse(text: str, *, unique_keys: bool = False) -> Any:
+def parse(text: str) -> Any:
     """Raises ValueError, whose text names a line and repeats no value."""
-    hook = _unique if unique_keys else None
     try:
         try:
-            return json.loads(text, object_pairs_hook=hook)
+            return json.loads(text)
         except json.JSONDecodeError:
-            return json.loads(_PIECE.sub(_as_json, text), object_pairs_hook=hook)
+            return json.loads(_PIECE.sub(_as_json, text))
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno}: {error.msg.removesuffix(' at').removesuffix(' starting')}") from None
     except RecursionError:
@@ -45,14 +44,6 @@ def parse(text: str, *, unique_keys: bool = False) -> Any:
 
 def is_empty(text: str) -> bool:
     return re.fullmatch(GAP, text) is not None
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        repeated = next(key for key, _ in pairs if found.pop(key, pairs) is pairs)
-        raise ValueError(f"Duplicate key {json.dumps(repeated)} found in object")
-    return found
 
 
 def _as_json(piece: re.Match[str]) -> str:
