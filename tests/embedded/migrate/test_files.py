@@ -92,7 +92,7 @@ async def test_two_commands_serve_the_entry_with_its_credentials(machine, spawn,
     command = [COMMAND, "migrate", "--write", "--port", str(machine.port)]
     output = await asyncio.to_thread(subprocess.check_output, command, text=True)
     assert "service install" in output.splitlines()[-1]
-    table = {"url": machine.old.url, "sessions": "prefer", "forward_header": ["X-Team", "X-Other"]}
+    table = {"url": machine.old.url, "forward_header": ["X-Team", "X-Other"]}
     assert machine.upstreams == {"docs": table}
     spawn(COMMAND, port=machine.port)
     moved = json.loads(path.read_text())["projects"]["/p"]["mcpServers"]["docs"]
@@ -181,9 +181,16 @@ url = "http://127.0.0.1:2/sse"
     original = machine.files()
     await machine.write()
     assert machine.bridge_file.read_text().startswith(machine.spelled(mine))
-    assert machine.upstreams["docs-2"] == {"url": machine.old.url, "sessions": "prefer", "upstream_header": []}
+    assert machine.upstreams["docs-2"] == {"url": machine.old.url, "upstream_header": []}
     await machine.undo()
     assert machine.files() == original
+
+
+async def test_a_new_server_keeps_its_clients_apart_in_a_file_that_turns_sessions_off(machine):
+    machine.put(machine.bridge_file, "port = PORT\nstateless = true\n")
+    machine.put(".claude.json", ENTRY)
+    await machine.write()
+    assert machine.upstreams == {"docs": {"url": machine.old.url, "sessions": "auto"}}
 
 
 async def test_a_later_write_extends_the_upstream_and_undo_keeps_the_users_additions(machine):
@@ -191,7 +198,7 @@ async def test_a_later_write_extends_the_upstream_and_undo_keeps_the_users_addit
     await machine.write()
     machine.put(".cursor/mcp.json", {"mcpServers": {"same": {"url": "OLD", "headers": {"A": "b"}}}})
     await machine.write()
-    assert machine.upstreams == {"docs": {"url": machine.old.url, "sessions": "prefer", "forward_header": ["A"]}}
+    assert machine.upstreams == {"docs": {"url": machine.old.url, "forward_header": ["A"]}}
     added = '\n# Mine.\n[upstreams.mine]\nurl = "http://127.0.0.1:1/sse"\n'
     machine.bridge_file.write_text(machine.bridge_file.read_text() + added)
     await machine.undo()
