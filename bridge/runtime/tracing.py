@@ -180,7 +180,6 @@ def _fail(
 
     if code is not None:
         span.set_attribute("rpc.status_code", str(code))
-        span.set_attribute("rpc.response.status_code", str(code))  # its earlier name, which users' queries may have
     if code is None or code not in excused:
         span.set_attribute("error.type", error_type if code is None else str(code))
         span.set_status(StatusCode.ERROR, description)

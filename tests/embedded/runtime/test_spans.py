@@ -69,8 +69,7 @@ def attributes(holder):
 
 def failure(span):
     assert span.status.code == Status.STATUS_CODE_ERROR
-    assert attributes(span).get("rpc.status_code") == attributes(span).get("rpc.response.status_code")
-    return attributes(span)["error.type"], attributes(span).get("rpc.response.status_code"), span.status.message
+    return attributes(span)["error.type"], attributes(span).get("rpc.status_code"), span.status.message
 
 
 def traceparent(span):
