@@ -238,12 +238,13 @@ def _status() -> None:
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
-    """The bridge's own arguments, and the server's command, which follows `--`. A lone URL there is no command."""
-    if "--" not in words or words[0] in ("demo", "login", "logout", "migrate", "service"):
+    """The bridge's own arguments, and the server's command, which follows `--`."""
+    if "--" not in words:
         return words, []
-    command = words[words.index("--") + 1 :]
-    is_url = len(command) == 1 and re.match(r"(?i)\s*https?://", command[0])
-    return (words, []) if is_url else (words[: words.index("--")], command)
+    own, command = words[: words.index("--")], words[words.index("--") + 1 :]
+    if command and re.match(r"(?i)\s*https?://", command[0]):
+        raise UsageError("what follows `--` is a program to run. Give a URL without `--`.")
+    return (words, []) if words[0] in ("demo", "login", "logout", "migrate", "service") else (own, command)
 
 
 def _command(url: str | None) -> list[str] | None:

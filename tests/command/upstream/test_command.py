@@ -62,9 +62,12 @@ async def test_a_file_may_mix_commands_and_urls(old, bridge, http, tmp_path):
     assert await (await Client(http, base + "/mcp").initialize()).result("count") == {"count": 1}
 
 
-async def test_a_lone_url_after_the_dashes_stays_the_url(old, bridge, http):
-    await Client(http, bridge("--", old.url).url).initialize()
-    assert len(old.peers) == 1
+@pytest.mark.parametrize("before", [(), ("check",), ("stdio",)])
+def test_a_url_after_the_dashes_is_refused(before):
+    words = [COMMAND, *before, "--", "http://127.0.0.1:9/sse?key=hidden"]
+    ended = subprocess.run(words, capture_output=True, text=True, timeout=60)
+    advice = "mcp-sse-bridge: what follows `--` is a program to run. Give a URL without `--`.\n"
+    assert (ended.returncode, ended.stderr) == (2, advice)
 
 
 @pytest.mark.parametrize("flag", [("--host", "0.0.0.0"), ("--public-url", "https://x.example"), ("--allow-host", "x")])
