@@ -7,9 +7,9 @@ PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PEERS := $(foreach version,1.2.0 1.10.1 1.30.0,.peers/mcp-$(version)/ready)
-# A source archive or a shallow clone lacks the commits. The tests that need them then skip, and say so.
-RELEASES := $(foreach commit,$(shell cat tests/promises/releases.txt),\
-	$(shell git cat-file -e '$(commit)^{commit}' 2>/dev/null && echo .peers/release-$(commit)/ready))
+LAST_RELEASE := $(shell cat tests/bench/release.txt)
+# A source archive or a shallow clone lacks that commit. The benchmark then skips the parts that need it, and says so.
+RELEASE := $(shell git cat-file -e '$(LAST_RELEASE)^{commit}' 2>/dev/null && echo .peers/release-$(LAST_RELEASE)/ready)
 QUICK := -m "not command and not slow" tests/test_structure.py tests/pure tests/embedded
 TLS := $(addprefix tests/,embedded/upstream/test_transport.py command/upstream/test_mutual_tls.py command/cluster/test_tls.py)
 # These use the dependencies that the quick tests do not: for the command line, the log, logins, migrate, Redis and tracing.
@@ -24,7 +24,7 @@ SERVERS := $(foreach peer,mcp-1.30.0 grafana-1.0.0 grafana-2.1.1 go-server $(add
 # Where .ci/run puts Node 22 on a machine that has an older one.
 export PATH := $(CURDIR)/.peers/node/bin:$(PATH)
 
-.PHONY: run quick test test-load test-node test-clients test-servers test-systemd test-windows test-oldest test-newest lint fuzz chaos machine restarts tokens image bench bench-short
+.PHONY: run quick test test-load test-node test-clients test-servers test-systemd test-windows test-oldest test-newest lint fuzz chaos machine restarts tokens image bench bench-short freeze
 
 run: .venv/ready ## The demo, or `make run URL=http://localhost:8000/sse`
 	@exec $(BIN)/mcp-sse-bridge $(if $(URL),"$$URL",demo) $(ARGS)
@@ -33,7 +33,7 @@ quick: .venv/test-ready ## tests/pure and tests/embedded: no peer to install, ab
 	SEEDED_EXAMPLES=50 $(BIN)/pytest $(PARALLEL) -q $(QUICK) -m "not command and not slow and not long" $(ARGS)
 
 test: ## Every test that needs no Node and is no load test
-	@$(MAKE) --no-print-directory --jobs 3 .venv/test-ready $(PEERS) $(RELEASES)
+	@$(MAKE) --no-print-directory --jobs 3 .venv/test-ready $(PEERS)
 	$(BIN)/pytest $(PARALLEL) -m "not (node or clients or servers or systemd or load)" $(ARGS)
 
 # One at a time: each fills a small machine, and a call that is starved by another test would count as hung.
@@ -49,13 +49,13 @@ test-clients: .venv/test-ready .peers/mcp-1.30.0/ready .peers/clients/ready test
 test-servers: .venv/test-ready $(SERVERS) tests/peers/node/node_modules tests/peers/servers/node_modules ## Real servers; needs Linux, Node 22, Go 1.25, a JDK 17 and Maven
 	tests/peers/clients/loopback-only.sh $(BIN)/pytest $(PARALLEL) -m servers $(ARGS)
 
-test-systemd: .venv/test-ready $(RELEASES) ## The service under a systemd of its own; needs root, systemd and cgroup v2
-	tests/support/own-systemd.sh $(BIN)/pytest -m systemd tests/command/commands tests/promises $(ARGS)
+test-systemd: .venv/test-ready ## The service under a systemd of its own; needs root, systemd and cgroup v2
+	tests/support/own-systemd.sh $(BIN)/pytest -m systemd tests/command/commands tests/formats $(ARGS)
 
 test-windows: .peers/python-windows/ready ## The quick tests and tests/windows on Windows's Python; needs Wine, MinGW's ld and micromamba
-	SEEDED_EXAMPLES=20 tests/windows/wine.sh $(<D) -B -m pytest -q --timeout 600 $(QUICK) tests/windows $(NOT_UNDER_WINE) $(ARGS)
+	SEEDED_EXAMPLES=20 tests/windows/wine.sh $(<D) -B -m pytest -q --timeout 600 $(QUICK) tests/windows tests/formats/windows $(NOT_UNDER_WINE) $(ARGS)
 
-test-oldest: .peers/oldest/ready $(RELEASES) ## OLDEST_PYTHON, with each dependency at its lower bound
+test-oldest: .peers/oldest/ready ## OLDEST_PYTHON, with each dependency at its lower bound
 	SEEDED_EXAMPLES=50 .peers/oldest/bin/pytest $(PARALLEL) -q $(QUICK) $(ARGS)
 	.peers/oldest/bin/pytest $(PARALLEL) -q -m "not node" -k "not installed_elsewhere" $(TLS) $(LIBRARIES) $(ARGS)
 
@@ -63,13 +63,17 @@ test-newest: .peers/newest/ready ## The quick tests and the TLS tests on NEWEST_
 	SEEDED_EXAMPLES=50 .peers/newest/bin/pytest $(PARALLEL) -q $(QUICK) $(ARGS)
 	.peers/newest/bin/pytest $(PARALLEL) -q $(TLS) $(ARGS)
 
-bench: .venv/test-ready $(RELEASES) $(OTHER_BRIDGES) tests/peers/node/node_modules ## Over an hour; needs Node 22, redis-server and nginx
+bench: .venv/test-ready $(RELEASE) $(OTHER_BRIDGES) tests/peers/node/node_modules ## Over an hour; needs Node 22, redis-server and nginx
 	$(BIN)/python -m compileall -q bridge
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
-bench-short: .venv/test-ready $(RELEASES) ## The main figures, without the other bridges; needs redis-server
+bench-short: .venv/test-ready $(RELEASE) ## The main figures, without the other bridges; needs redis-server
 	$(BIN)/python -m compileall -q bridge
 	$(BIN)/python -m tests.bench.run --short $(ARGS)
+
+freeze: .venv/test-ready .peers/release-$(LAST_RELEASE)/ready .peers/python-windows/ready ## Has the last release write its files for tests/formats; needs redis-server, and what test-systemd and test-windows need
+	tests/support/own-systemd.sh $(BIN)/python -m tests.formats.freeze .peers/release-$(LAST_RELEASE)
+	cd .peers/release-$(LAST_RELEASE)/source && "$(CURDIR)/tests/windows/wine.sh" "$(CURDIR)/.peers/python-windows" -B "$(CURDIR)/tests/formats/windows/freeze.py"
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .
@@ -179,7 +183,7 @@ endef
 	$(call jars,org.jetbrains.kotlin:kotlin-maven-plugin:2.2.21:compile)
 	@touch $@
 
-# A release as its users installed it. Its source stays, for its examples.
+# A release as its users installed it. Its source stays, for `make freeze`.
 .peers/release-%/ready:
 	$(PYTHON) -m venv --clear $(@D)
 	git archive --prefix=source/ $* | tar -x -C $(@D)

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.promises.versions import RELEASES, installed
-from tests.support.processes import COMMAND, ROOT, Process, free_port, program
+from tests.support.processes import COMMAND, ROOT, Process, free_port, program, unavailable
 
 HERE, PEERS = Path(__file__).parent, ROOT / ".peers"
 INSTALLED = ["npm mcp-proxy", "PyPI mcp-proxy", "FastMCP", "supergateway"]
@@ -25,6 +24,14 @@ from fastmcp.server.providers.proxy import FastMCPProxy, StatefulProxyClient
 proxy = FastMCPProxy(client_factory=StatefulProxyClient(sys.argv[1], mode="legacy").new_stateful)
 proxy.run("http", host="127.0.0.1", port=int(sys.argv[2]))
 """
+
+
+def last_release():
+    commit = (HERE / "release.txt").read_text().strip()
+    folder = PEERS / f"release-{commit}"
+    if not (folder / "ready").exists():
+        unavailable(f"release {commit} is not installed: run `make bench` in a git clone that has this commit")
+    return folder / "bin/mcp-sse-bridge"
 
 
 class Subject(Process):
@@ -141,7 +148,7 @@ class Lab(ExitStack):
     def bridge(self, name, url, *flags, env=None, piped=False):
         if name in COMPILED:
             return self.agentgateway(url) if name == "agentgateway" else self.tbxark(url)
-        command = installed(RELEASES[-1]) / "bin/mcp-sse-bridge" if name == "release" else COMMAND
+        command = last_release() if name == "release" else COMMAND
         port, proxy, node = free_port(), PEERS / "bench-mcp-proxy/bin/mcp-proxy", HERE / "others/node_modules/.bin"
         remote = [node / "mcp-remote", url, "--transport", "sse-only"]
         gateway = ["node", "--import", ROOT / "tests/peers/interop/loopback.mjs", node / "supergateway"]

@@ -23,8 +23,6 @@ def wait_until(condition, seconds=60):
 class Systemd:
     """For the test's HOME and XDG_RUNTIME_DIR. It has none of the test's other variables, as at a real login."""
 
-    platform = "linux"
-
     def __init__(self):
         if not os.environ.get("OWN_SYSTEMD"):
             unavailable("needs a systemd of its own: run `make test-systemd`")

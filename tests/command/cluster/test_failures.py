@@ -1,20 +1,16 @@
 """Owners that leave, die or pause, and a store that goes away."""
 
 import asyncio
-import json
 import signal
 import socket
 import subprocess
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from tests.support.client import Client, Modern, reason, request, tool, until
 from tests.support.processes import COMMAND
-
-SAMPLE = json.loads(Path(__file__).with_name("record-1.json").read_text())
 
 
 def via(replica, client):
@@ -212,36 +208,6 @@ async def test_a_draining_owner_holds_new_work_but_not_what_an_answer_needs(old,
     assert "result" in await reply.next()
     assert (await (await held).all())[-1]["result"] == {"count": 1}
     assert len(old.peers) == 2
-
-
-def sample_client(store, replicas, old, http, **changed):
-    store.client.hset(SAMPLE["key"], mapping={**SAMPLE["fields"], **changed})
-    (only,) = replicas(1, old.url, "--token", SAMPLE["token"])
-    return Client(
-        http, only.url, {"Mcp-Session-Id": SAMPLE["session_id"], "Authorization": "Bearer " + SAMPLE["token"]}
-    )
-
-
-async def test_a_record_of_version_1_opens_whole(old, replicas, store, http):
-    assert await sample_client(store, replicas, old, http).result("count") == {"count": 1}
-    assert [message.get("params") for message in old.peer.received[:-1]] == [
-        json.loads(SAMPLE["fields"]["hello"]),
-        None,
-        {"level": "notice"},
-        {"uri": "note://one"},
-        {"uri": "note://two"},
-    ]
-    await until(lambda: store.client.ttl(SAMPLE["key"]) > 0)
-    stored = {name.decode(): content.decode() for name, content in store.client.hgetall(SAMPLE["key"]).items()}
-    assert stored == {**SAMPLE["fields"], "epoch": "4", "owner": stored["owner"], "forwarding": ""}
-
-
-async def test_a_record_of_a_newer_version_is_refused_by_name_and_left_alone(old, replicas, store, http):
-    client = sample_client(store, replicas, old, http, version="2")
-    before = store.client.hgetall(SAMPLE["key"])
-    assert "record has version 2, and this bridge reads 1" in (await client.ask(tool("count")))["error"]["message"]
-    assert (await client.send("DELETE")).status == 503
-    assert store.client.hgetall(SAMPLE["key"]) == before
 
 
 def test_single_sharing_refuses_a_store():

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.client import Client, request, tool, until
-from tests.support.processes import ROOT, free_port
+from tests.support.processes import free_port
 
 
 @pytest.fixture
@@ -137,26 +137,6 @@ async def test_without_a_usable_file_it_says_so_once_and_serves(old, bridge, htt
     await end(process)
     assert (process.popen.returncode, process.output.count("will not outlive a restart")) == (0, 1)
     assert {path: path.read_bytes() for path in before} == before
-
-
-async def test_a_file_of_schema_1_opens_whole(old, bridge, http, port, file):
-    """The rows of sessions-1.sql must stay as they are: users have such files."""
-    process = bridge(old.url, port=port)
-    client = await Client(http, process.url).initialize()
-    await end(process)
-    ((key, server),) = query(file, "SELECT key, server FROM sessions")
-    file.unlink()
-    with closing(sqlite3.connect(file)) as database:
-        script = (ROOT / "tests/command/commands/sessions-1.sql").read_text()
-        database.executescript(script.replace("KEY_HERE", key).replace("SERVER_HERE", server))
-    process.start()
-    await client.result("count")
-    assert [each.get("params") for each in old.peer.received[:4]] == [
-        {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "kept", "version": "1"}},
-        None,
-        {"level": "notice"},
-        {"uri": "note://one"},
-    ]
 
 
 async def test_create_app_keeps_no_file(embed, tmp_path):

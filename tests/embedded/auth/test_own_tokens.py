@@ -5,7 +5,6 @@ import base64
 import json
 import stat
 import time
-from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -190,18 +189,6 @@ async def test_a_file_that_cannot_be_read_is_named_and_left(embed, store_login, 
     vault.path.write_bytes(content)
     assert words in (await (await embed(upstream_login=True)).client().ask(hello()))["error"]["message"]
     assert vault.path.read_bytes() == content
-
-
-async def test_the_first_format_is_found_and_opens_whole():
-    vault, sample = (
-        Vault(URL("http://127.0.0.1:8000/sse/?key=1")),
-        Path(__file__).with_name("login-1.json").read_bytes(),
-    )
-    assert vault.path.name == "3c26944b28dc996c506fb59d0a306175.json"
-    async with vault.locked():
-        vault.path.write_bytes(sample)
-        vault.write(vault.read())
-    assert json.loads(vault.path.read_bytes()) == json.loads(sample)
 
 
 async def test_a_full_disk_spends_no_refresh_token(embed, issuer, store_login, monkeypatch):

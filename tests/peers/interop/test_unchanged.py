@@ -1,11 +1,10 @@
-"""Whatever a tool returns, a client gets the same bytes as it did from the release before mending."""
+"""Whatever a tool returns, a client gets those very bytes, apart from any that are not UTF-8."""
 
 import json
 import random
 
 import pytest
 
-from tests.promises.versions import RELEASES, Version, installed
 from tests.support.client import Client, Modern, request
 
 KEYS = ["content", "isError", "structuredContent", "_meta", "type", "text", "tools", "error", "nextCursor", "contents"]
@@ -19,26 +18,27 @@ def spaced(chance, parts):
     return b",".join(chance.choice([b"", b" ", b"\t"]) + part + chance.choice([b"", b" "]) for part in parts)
 
 
-def any_object(chance, depth):
-    # No key comes twice: beside a lone surrogate, the release refused that.
-    keys = chance.sample(KEYS, chance.randrange(5))
-    return b"{%b}" % spaced(chance, [b'"%b": %b' % (key.encode(), any_value(chance, depth - 1)) for key in keys])
+def any_members(chance, depth):
+    return {key: any_value(chance, depth - 1) for key in chance.sample(KEYS, chance.randrange(5))}
+
+
+def as_object(chance, members):
+    return b"{%b}" % spaced(chance, [b'"%b": %b' % (key.encode(), content) for key, content in members.items()])
 
 
 def any_value(chance, depth):
     kind = chance.randrange(3) if depth else 0
     if kind == 1:
         return b"[%b]" % spaced(chance, [any_value(chance, depth - 1) for _ in range(chance.randrange(3))])
-    return any_object(chance, depth) if kind else chance.choice(SCALARS)
+    return as_object(chance, any_members(chance, depth)) if kind else chance.choice(SCALARS)
 
 
 @pytest.mark.parametrize("stateless", [False, True], ids=["session", "stateless"])
-async def test_results_pass_as_they_did(old, embed, spawn, http, stateless):
-    release = Version(installed(RELEASES[0]) / "bin/python", spawn).serve(old.url)
-    urls = release.url, (await embed()).url
-    before, now = [Modern(http, url) if stateless else await Client(http, url).initialize() for url in urls]
+async def test_results_pass_as_they_are(old, embed, http, stateless):
+    url = (await embed()).url
+    client = Modern(http, url) if stateless else await Client(http, url).initialize()
 
-    async def body(client, method, result, surplus=b""):
+    async def body(method, result, surplus=b""):
         reply = client.start(request(method, {"name": "t"} if method != "resources/read" else {"uri": "a://b"}))
         peer, asked = await old.next()
         spelled_id = json.dumps(asked["id"]).encode()
@@ -48,7 +48,11 @@ async def test_results_pass_as_they_did(old, embed, spawn, http, stateless):
     chance = random.Random(0)
     for index in range(200):
         method = chance.choice(["tools/call", "tools/call", "resources/read", "prompts/get"])
-        result = any_object(chance, 3) if index else b'{"content": "%b"}' % (b"x" * 600_000)
-        expected = await body(before, method, result)
+        members = any_members(chance, 3) if index else {"content": b'"%b"' % (b"x" * 600_000)}
+        result = as_object(chance, members)
+        expected = await body(method, result)
+        # Revision 2026-07-28 adds members to a result, and to its `_meta`.
+        parts = [content for key, content in members.items() if key != "_meta"] if stateless else [result]
         assert b'"result":{' in expected, result
-        assert await body(now, method, result, chance.choice([b"", b',"error":null', b',"extra":1'])) == expected
+        assert [part for part in parts if part.decode(errors="replace").encode() not in expected] == []
+        assert await body(method, result, chance.choice([b"", b',"error":null', b',"extra":1'])) == expected
