@@ -18,7 +18,7 @@ from bridge.version import version
 # One client has no port, guard or store, and shares nothing.
 _FOR_STDIO = (
     *(name for name in sources.FIELDS if name.startswith(("upstream_", "log_"))),
-    *("url", "command", "env", "cwd", "messages_url", "forward_cancel", "access_log"),
+    *("url", "command", "env", "cwd", "messages_url", "forward_cancel", "stateless_upstream", "access_log"),
     *("allow_tool", "deny_tool", "max_message", "max_buffered", "max_calls", "max_parallel"),
     *("connect_timeout", "handshake_timeout", "request_timeout", "input_timeout"),
 )

@@ -25,7 +25,15 @@ _CONNECT_SECONDS = 0.2  # Windows takes two seconds to refuse
 # Entries share an upstream only if they agree in these.
 _OWN = ("url", "deny_tool", "upstream_login")
 # A table inherits these from the top level. A new one gets the defaults, so that its server sees what it saw.
-_RESET = ("upstream_header", "upstream_insecure", "forward_auth", "forward_query", "sharing", "sessions")
+_RESET = (
+    "upstream_header",
+    "upstream_insecure",
+    "forward_auth",
+    "forward_query",
+    "sharing",
+    "sessions",
+    "stateless_upstream",
+)
 # With one of these at the top level, a moved entry would be refused, or would go astray.
 _IN_THE_WAY = {
     "token": "a moved entry would not send it. Move it into the tables that need it.",
