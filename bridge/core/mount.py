@@ -68,7 +68,7 @@ class Mount:
         """End everything that some callers have, since none of it can be reached without their token."""
         failure = Failure("session_closed", f"the token was revoked. {MAY_HAVE_RUN}")
         for parked in [request for request in self.parking.values() if revoked(request.caller)]:
-            parked.abandon(failure)
+            parked.cancel(failure)
         for client in [client for client in self.clients.by_id.values() if revoked(client.caller)]:
             client.end("its token was revoked")
         self.clients.pool.turn_out(revoked, failure)
@@ -107,9 +107,8 @@ class Mount:
                 text = f"{message.method[:80]} needs a session (--sessions never)"
                 stream.respond(message.id, Failure("method_not_found", text))
                 continue
-            state = client.server_state if client else None
             request = Request(
-                self.dialer, self.parking, message, caller, stream, profile, param_headers, _known_as(client), state
+                self.dialer, self.parking, message, caller, stream, profile, param_headers, _known_as(client)
             )
             self.clients.run(request, client)
         return stream
@@ -150,7 +149,7 @@ class Mount:
         self.dialer.inquiry.stop()
         failure = cut_short("the upstream was removed or replaced" if self.retired else "the bridge shut down")
         for parked in list(self.parking.values()):
-            parked.abandon(failure)
+            parked.cancel(failure)
         self.clients.close(failure, for_good=self.retired)
 
 

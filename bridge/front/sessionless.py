@@ -102,19 +102,17 @@ async def pass_on_notifications(exchange: Exchange) -> None:
 def _conversation(exchange: Exchange, initialize_params: bytes) -> Iterator[Conversation]:
     """The client's own if it has one, and else one from the pool."""
     client = exchange.client
-    clients = exchange.mount.clients
-    if client:
-        with exchange.driver:
-            client.touch()
-    if client is None or clients.all_share:
+    if client is None:
         with borrowed(exchange.driver, exchange.mount, exchange.caller, initialize_params) as pooled:
             yield pooled.conversation
         return
+    with exchange.driver:
+        client.touch()
     try:
         yield client.conversation
     finally:
         with exchange.driver:
-            clients.end_if_never_connected(client)
+            exchange.mount.clients.end_if_never_connected(client)
 
 
 async def _greeting(exchange: Exchange, initialize_params: bytes) -> tuple[Greeting, bool]:

@@ -29,10 +29,10 @@ def named(client_name: str) -> Program:
     return _KNOWN.get(client_name, ORDINARY)
 
 
-def encode_question(program: Program, question: Message, question_id: int) -> bytes:
+def question_for(program: Program, question: Message) -> Message:
     if program.strict_about_forms and question.method == "elicitation/create":
         schema = rawjson.members_or_none(question.params.get("requestedSchema"))
         if schema.keys() - _FORM_MEMBERS:
             plain = {key: raw for key, raw in schema.items() if key in _FORM_MEMBERS}
-            return question.encode(id=question_id, params={**question.params, "requestedSchema": plain})
-    return question.encode(id=question_id)
+            return Message(rawjson.members(question.encode_params(requestedSchema=plain)))
+    return question

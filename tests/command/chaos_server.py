@@ -1,4 +1,5 @@
-"""A server to be killed: `chaos_server.py RUNS [PORT]`. Before a tool runs, its nonce is added to RUNS.
+"""A server to be killed: `chaos_server.py RUNS [PORT]`. Before a tool runs, its nonce is added to RUNS,
+with the time at which its client made the call, and the connection that it runs on.
 
 With a port it speaks HTTP+SSE at /sse and Streamable HTTP at /mcp, and without one stdio.
 """
@@ -32,9 +33,10 @@ async def work(send, call):
     await send(id=call["id"], result={**result, "text": "x" * arguments["size"]})
 
 
-async def take(send, message):
+async def take(connection, send, message):
     if message.get("method") == "tools/call":
-        os.write(runs, message["params"]["arguments"]["nonce"].encode() + b"\n")
+        arguments = message["params"]["arguments"]
+        os.write(runs, f"{arguments['nonce']} {arguments['made_at']} {connection}\n".encode())
         tasks.add(task := asyncio.create_task(work(send, message)))
         task.add_done_callback(tasks.discard)
     elif message.get("method") == "flood":
@@ -54,10 +56,11 @@ async def serve_stdio():
         sys.stdout.buffer.write(encode(message) + b"\n")
         sys.stdout.flush()
 
+    connection = uuid4().hex
     lines = asyncio.StreamReader(1 << 20)
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
     async for line in lines:
-        await take(send, json.loads(line))
+        await take(connection, send, json.loads(line))
 
 
 def serve_http(port):
@@ -84,7 +87,7 @@ def serve_http(port):
         message, stream = await request.json(), streams.get(request.match_info["key"])
         if stream is None:
             raise web.HTTPNotFound
-        await take(partial(send_on, stream), message)
+        await take(request.match_info["key"], partial(send_on, stream), message)
         return web.Response(status=202)
 
     async def streamable(request):
@@ -105,7 +108,7 @@ def serve_http(port):
             grown.set()
 
         if message:
-            await take(send, message)
+            await take(session, send, message)
         if request.method != "GET" and not ("id" in message and "method" in message):
             return web.Response(status=202)
         stream, seen = events(), int(seen)

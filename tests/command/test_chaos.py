@@ -4,10 +4,12 @@ Some results are large, and a neighbour misbehaves.
 """
 
 import asyncio
+import json
 import os
 import random
 import sys
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,19 @@ import aiohttp
 import psutil
 import pytest
 
-from tests.support.client import Client, Modern, hello, notification, reason, request, retry, tool, until
+from tests.support.client import (
+    Client,
+    Modern,
+    after_the_refusals,
+    hello,
+    is_state_lost,
+    notification,
+    reason,
+    request,
+    retry,
+    tool,
+    until,
+)
 from tests.support.processes import free_port
 
 CALLS, CLIENTS, SEED = int(os.environ.get("CHAOS_CALLS", 5000)), 100, int(os.environ.get("CHAOS_SEED", 1))
@@ -61,8 +75,33 @@ class Cutter:
 
 
 class Run:
+    """It also observes the bridge's calls, since a refusal may be cut on its way to the client."""
+
     def __init__(self):
         self.counts, self.finished = Counter(), 0
+        self.refused = defaultdict(list)  # by the number of a client: when it made each call that was refused
+
+    def began(self, origin):
+        pass
+
+    def ended(self, origin, outcome, verdict, upstream_id):
+        if verdict == "state_lost":
+            arguments = json.loads(bytes(origin.message.params["arguments"]))
+            self.refused[int(arguments["nonce"].split("-")[0])].append(arguments["made_at"])
+
+    def check_states(self, runs):
+        """Each tool ran among its own client's calls, and on another connection than the last only after a refusal."""
+        users, last = {}, {}
+        for nonce, made_at, connection in sorted(runs, key=lambda run: float(run[1])):
+            number, made_at = int(nonce.split("-")[0]), float(made_at)
+            self.counts["met another's state"] += users.setdefault(connection, number) != number
+            last_at, last_connection = last.get(number, (0, connection))
+            if connection != last_connection and not is_pooled(number):
+                self.counts["went on after a refusal"] += (
+                    told := any(last_at < at < made_at for at in self.refused[number])
+                )
+                self.counts["met blank state"] += not told
+            last[number] = made_at, connection
 
     def check(self, nonce, seen):
         if seen != nonce:
@@ -72,6 +111,8 @@ class Run:
     def judge(self, nonce, asks, size, response):
         if "error" in response:
             self.counts["lost" if reason(response) == "result_gone" else reason(response)] += 1
+        elif is_state_lost(response):
+            self.counts["state_lost"] += 1
         else:
             self.counts["results"] += 1
             self.counts["large results"] += size > 0
@@ -114,7 +155,7 @@ class Run:
                 self.check(nonce, note["params"]["nonce"])
             while response.get("result", {}).get("resultType") == "input_required":
                 askers = list(response["result"]["inputRequests"])
-                if client.has_own_connection:  # as in a session, its previous call may be the one that asks
+                if "/client/" in client.url:  # as in a session, its previous call may be the one that asks
                     self.check({nonce.split("-")[0]}, {asker.split("-")[0] for asker in askers})
                 else:
                     self.check([nonce], askers)
@@ -128,7 +169,7 @@ class Run:
         chance, modern = random.Random(f"{SEED} {number}"), isinstance(client, Modern)
         for step in range(CALLS // CLIENTS):
             nonce, asks = f"{number}-{step}", chance.random() < 0.1
-            arguments = {"nonce": nonce, "asks": asks, "takes": chance.random() / 4}
+            arguments = {"nonce": nonce, "asks": asks, "takes": chance.random() / 4, "made_at": time.monotonic()}
             arguments["size"] = chance.randrange(100_000, 1_000_000) if chance.random() < 0.02 else 0
             message = tool("work", arguments, token="t" if asks or chance.random() < 0.5 else None)
             try:
@@ -142,21 +183,22 @@ class Run:
                 )
                 if not response and not modern:
                     await persist(client.post, notification("notifications/cancelled", requestId=1))
+                if response and is_state_lost(response):
+                    await after_the_refusals()
             self.finished += 1
 
 
+def is_pooled(number):
+    return number % 5 == 4
+
+
 async def open_client(http, url, number):
-    """Two fifths have a session, and a fifth each use the pool, a cookie, or their process. Each has its own token."""
-    headers, kind = {"Authorization": f"Bearer token-{number}"}, number % 5
-    if kind < 2:
+    """Two fifths each have a session or an ID, and share a few tokens. The rest use the pool, each with its own."""
+    headers = {"Authorization": f"Bearer token-{number if is_pooled(number) else number % 3}"}
+    if number % 5 < 2:
         return await Client(http, url, headers).initialize()
-    client = Modern(http, url, headers)
-    client.has_own_connection = kind > 2
-    if client.has_own_connection:
-        await client.discover()
-    if kind == 4:
-        del client.headers["Cookie"]
-    return client
+    client = Modern(http, url, headers, nameless=is_pooled(number))
+    return client if is_pooled(number) else await client.discover()
 
 
 async def persist(action, *args):
@@ -188,7 +230,8 @@ async def test_chaos(spawn, embed, tmp_path, capsys, upstream):
             spawn(sys.executable, *script, port, port=port),
             {"url": f"http://127.0.0.1:{behind.port}{upstream}"},
         )
-    bridge = await embed(**address, idle_timeout=2, max_buffered=32 << 20)
+    bridge = await embed(**address, idle_timeout=2, max_buffered=32 << 20, sharing="caller")
+    bridge.bridge._observers.append(run)
     before = await Cutter(bridge.settings.port).start()
 
     def resources():
@@ -229,9 +272,7 @@ async def test_chaos(spawn, embed, tmp_path, capsys, upstream):
                 child.kill() if script[1] in child.cmdline() else None
         run.counts["kills"] += 1
 
-    await bridge.modern({"Connection": "close"}).ask(
-        request("server/discover")
-    )  # from now on a task watches this process
+    await bridge.modern({"Connection": "close"}).ask(request("tools/list"))  # so that what is made once is there
     await until(lambda: not (behind.open or bridge.limits.connections.size))
     await asyncio.sleep(0.5)  # for a process to end
     at_first, url = resources(), f"http://127.0.0.1:{before.port}/mcp"
@@ -244,14 +285,27 @@ async def test_chaos(spawn, embed, tmp_path, capsys, upstream):
             *map(run.work, range(CLIENTS), clients),
         )
 
-    runs = Counter((tmp_path / "runs").read_text().split())
-    run.counts["run twice"] = runs.total() - len(runs)
+    runs = [line.split() for line in (tmp_path / "runs").read_text().splitlines()]
+    run.counts["run twice"] = len(runs) - len({nonce for nonce, _, _ in runs})
+    run.check_states(runs)
     with capsys.disabled():
         print(f"\n{run.finished} calls: {dict(run.counts)}")
-    assert [run.counts[name] for name in ("hung", "misrouted", "run twice", "lost")] == [0, 0, 0, 0]
+    faults = ("hung", "misrouted", "run twice", "lost", "met another's state", "met blank state")
+    assert {name: run.counts[name] for name in faults if run.counts[name]} == {}
     assert run.counts["results"] > CALLS * 0.8
     assert (
-        min(run.counts[name] for name in ("resumed", "upstream_lost", "kills", "bad neighbours", "large results")) > 0
+        min(
+            run.counts[name]
+            for name in (
+                "resumed",
+                "upstream_lost",
+                "kills",
+                "bad neighbours",
+                "large results",
+                "went on after a refusal",
+            )
+        )
+        > 0
     )
     # The clients have left without a word, so only the bridge's own timeouts can clean up after them.
     await until(lambda: not before.open)
@@ -260,6 +314,6 @@ async def test_chaos(spawn, embed, tmp_path, capsys, upstream):
     with suppress(TimeoutError):
         await until(lambda: resources() == at_first)
     assert resources() == at_first
-    assert (bridge.mount.pool.groups, bridge.mount.clients.by_id) == ({}, {})
+    assert bridge.mount.clients.every == []
     for cutter in (before, behind):
         cutter.server.close()

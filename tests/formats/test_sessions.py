@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from tests.formats.samples import CALLER, FROZEN, GUARDED, SERVER_URL, STATE, USER_FILE, each_frozen, put
-from tests.support.client import Client, request, until
+from tests.support.client import Client, is_state_lost, request, tool, until
 from tests.support.processes import free_port
 
 LIST = request("tools/list")
@@ -62,6 +62,7 @@ async def assert_goes_on(http, process, old, folder, path):
     assert told == session_in(folder, path)["told"]
     listing = await (await http.get(process.base + "/sessions", headers={"Authorization": "Bearer admin"})).json()
     assert [(each["client"], each["revision"]) for each in listing["activeSessions"]] == [("José", "2025-06-18")]
+    assert is_state_lost(await client.ask(tool("count")))  # the record does not say whether it has called a tool
     await assert_refuses_strangers(client, folder, path)
 
 

@@ -79,7 +79,7 @@ class Client(Generic[A]):
         self.share = caller.share
         self.audience: A = audience
         self.access = Access(client_id, caller)
-        self.guest: Guest | None = None  # if it is a session under --sharing single
+        self.guest: Guest | None = None  # under --sharing single
         self.epoch = 1  # rises with each change of owner
         self.opening = False  # `initialize` is under way
         self.borrowers = 0  # in the pool: those who rely on its conversation without a call, so that it must not end
@@ -157,6 +157,7 @@ class Client(Generic[A]):
         """Use the conversation that everyone shares."""
         self.guest = guest
         self.conversation = guest.conversation
+        self.audience.serve(self.conversation)
         self.set_timer()
 
     def begin_opening(self, program: str, initialize_params: bytes, caller: Caller) -> None:
@@ -198,6 +199,8 @@ class Client(Generic[A]):
         self.last_used = self._clock.now
         if for_call:
             self.dialer.limits.sessions.touch(self)
+        if self.guest:
+            self.guest.used()
         if self.left_at < math.inf:
             self._forget_leaving()
         if self._dormant and not self.closed:

@@ -1,6 +1,6 @@
-"""A session under --sharing single, where all clients have one conversation."""
+"""A client under --sharing single, where all have one conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Raw
 
@@ -16,20 +16,25 @@ from bridge.wire.message import EMPTY_RESULT, Message
 
 
 class Guest:
-    """It watches the `host`, which is that conversation's audience, for list changes and the session's own updates.
+    """It watches the `host`, which is that conversation's audience, for list changes and for its own updates.
 
-    `on_call` hears of each of its calls, and `on_close` of its end.
+    It passes those on to the client's own `audience`. `on_use` hears of each request, and `on_close` of the end.
     """
 
     def __init__(
-        self, host: Rounds, caller: Caller, outbox: Outbox, on_call: Callable[[], None], on_close: Callable[[], None]
+        self,
+        host: Rounds,
+        caller: Caller,
+        audience: Outbox | Rounds,
+        on_use: Callable[[], None],
+        on_close: Callable[[], None],
     ) -> None:
         self.conversation = host.conversation
         self.caller = caller
         self.uris: set[str] = set()
         self._host = host
-        self._outbox = outbox
-        self._on_call = on_call
+        self._audience = audience
+        self.used = on_use
         self._on_close = on_close
         host.watch(self)
 
@@ -44,7 +49,6 @@ class Guest:
                 conversation.setup.add({uri: subscriptions[uri]})
 
     def start(self, call: Call, server_state: ServerState) -> None:
-        self._on_call()
         method = call.message.method
         uri = rawjson.text(call.message.params.get("uri"))
         if method == "resources/subscribe":
@@ -60,14 +64,14 @@ class Guest:
         else:
             self.conversation.start(call, server_state)
 
-    def setter_ended(self) -> None:
+    def setter_ended(self, in_flight: Iterable[Call]) -> None:
         """Forget the subscriptions that the server has refused."""
-        pending = [call.message for call in self._outbox.calls if call.message.method == "resources/subscribe"]
+        pending = [call.message for call in in_flight if call.message.method == "resources/subscribe"]
         wanted = {rawjson.text(message.params.get("uri")) for message in pending}
         self.uris &= self.conversation.setup.subscriptions.keys() | wanted
 
     def close(self, failure: Failure) -> None:
-        for call in list(self._outbox.calls):
+        for call in [*self._audience.calls]:
             call.cancel(failure)
         self._host.unwatch(self)
         self._on_close()
@@ -76,10 +80,10 @@ class Guest:
 
     @property
     def listening(self) -> bool:
-        return self._outbox.listening
+        return self._audience.listening
 
     def changed(self, message: Message) -> None:
-        self._outbox.notified(message)
+        self._audience.notified(message)
 
     def stop(self) -> None:
-        """A session outlasts whatever happens to the connection."""
+        """A client outlasts whatever happens to the connection."""

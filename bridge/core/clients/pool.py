@@ -70,18 +70,21 @@ class Pool:
             self._serve_soon(0)
 
     def subscribe(self, subscription: Subscription, initialize_params: bytes) -> None:
-        def ended() -> None:
-            self._uncount(subscription.caller)
-            self.give_back(client)
-
+        caller = subscription.caller
         try:
-            client = self.borrow(subscription.caller, initialize_params)
+            client = self.borrow(caller, initialize_params)
         except Failure as failure:
             subscription.open(failure.bare())
             return
-        refusal = self._count(subscription.caller)
-        subscription.when_ended(partial(self.give_back, client) if refusal else ended)
+        refusal = self._count(caller)
+        subscription.when_ended(
+            partial(self.give_back, client) if refusal else partial(self._unsubscribed, client, caller)
+        )
         subscription.open(refusal or client.audience)
+
+    def _unsubscribed(self, client: Pooled, caller: Caller) -> None:
+        self._uncount(caller)
+        self.give_back(client)
 
     def borrow(self, caller: Caller, initialize_params: bytes = OWN_PARAMS) -> Pooled:
         """For work that gets no logs or questions, and so holds up no call. Raises Failure."""
@@ -246,7 +249,7 @@ class Pool:
         requests = [request for rounds in self.by_caller.get(key, ()) if (request := rounds.only_request)]
         if parked := [each for each in requests if each.parked_at is not None and each.parked_at <= long_ago]:
             oldest = min(parked, key=lambda request: request.parked_at or 0)
-            oldest.abandon(Failure("cancelled", "the parked call gave way at --max-channels-per-caller"))
+            oldest.cancel(Failure("cancelled", "the parked call gave way at --max-channels-per-caller"))
 
     def _expire(self, request: Request) -> None:
         timeout = self._upstream.settings.request_timeout

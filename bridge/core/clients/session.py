@@ -181,7 +181,7 @@ class _Reply(Plain):
             session.call_ended()
         if call.message.method in revisions.SETTERS:
             if session.guest:
-                session.guest.setter_ended()
+                session.guest.setter_ended(session.audience.calls)
             session.save()
 
     def _judge(self, denial: Failure | None) -> bool:

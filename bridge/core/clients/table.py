@@ -36,7 +36,7 @@ class Clients:
         self.pool = Pool(dialer)
         self._dialer = dialer
         self._upstream = dialer.upstream
-        self.all_share = dialer.upstream.settings.sharing == "single"  # one conversation, which the pool has
+        self._all_share = dialer.upstream.settings.sharing == "single"  # one conversation, which the pool has
 
     @property
     def every(self) -> list[Client[Any]]:
@@ -86,7 +86,7 @@ class Clients:
             client.server_state.close()
             text = f"none of the {roster.limit} sessions (--max-sessions) is free for this caller. Try again shortly."
             raise Failure("at_capacity", text)
-        if self.all_share and isinstance(client.audience, Outbox):
+        if self._all_share:
             try:
                 host = self.pool.borrow(client.caller)
             except Failure:
@@ -108,7 +108,7 @@ class Clients:
     def run(self, request: Request, client: Client[Rounds] | None) -> None:
         if client:
             client.touch(for_call=client.conversation.line.greeting is not None)
-        if client is None or self.all_share:
+        if client is None:
             self.pool.run(request)
         elif client.audience.full:
             request.call.refuse(client.too_many_calls())
@@ -130,7 +130,7 @@ class Clients:
     def subscribe(self, subscription: Subscription, client: Client[Rounds] | None, initialize_params: bytes) -> None:
         if client:
             client.touch()
-        if client is None or self.all_share:
+        if client is None or client.guest:  # only the audience of the shared conversation knows all subscriptions
             self.pool.subscribe(subscription, initialize_params)
         else:
             subscription.when_ended(client.touch)
@@ -162,7 +162,7 @@ class Clients:
 
     def _can_serve(self, client: Client[Any], before: "Clients") -> bool:
         settings = self._upstream.settings
-        same_kind = self.all_share == before.all_share and (settings.sessions != "never" or bool(client.use_key))
+        same_kind = self._all_share == before._all_share and (settings.sessions != "never" or bool(client.use_key))
         return client.movable and same_kind and self._upstream.admits(client.caller)
 
     def release_idle(self) -> None:

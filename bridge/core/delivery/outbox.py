@@ -172,7 +172,7 @@ class Outbox(Buffer):
         stream.push(Event(Kind.LOG if is_log else Kind.NOTIFICATION, message.encode()))
 
     def questioned(self, question: Question) -> None:
-        event = Event(Kind.REQUEST, programs.encode_question(self.program, question.message, question.id))
+        event = Event(Kind.REQUEST, programs.question_for(self.program, question.message).encode(id=question.id))
 
         def check_delivery() -> None:
             if not event.sequence and not event.stream.reader:

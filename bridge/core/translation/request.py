@@ -19,7 +19,7 @@ from bridge.core.link.dialer import Dialer
 from bridge.core.translation.visit import Visit, refusal_in
 from bridge.errors import Failure
 from bridge.wire import message as jsonrpc
-from bridge.wire import rawjson, revisions, server_errors, stateless, tools
+from bridge.wire import programs, rawjson, revisions, server_errors, stateless, tools
 from bridge.wire.message import Message, Outcome
 
 # Questions that come this close together share a round.
@@ -45,9 +45,8 @@ class Request:
         profile: stateless.Profile | None,
         param_headers: dict[str, str] | None,
         known_as: tuple[str, str],
-        server_state: ServerState | None,
     ) -> None:
-        """`known_as` is the client's transport and its name. Without a name it has no `server_state` either."""
+        """`known_as` is the client's transport and its name if it has one."""
         self.caller = caller
         self.stream = stream
         self.profile = profile
@@ -55,7 +54,7 @@ class Request:
         self.level = stateless.log_level(message) if profile else ""
         may_be_asked = message.method in revisions.MAY_ASK and (profile is None or profile.can_be_asked)
         self.wants_connection_alone = may_be_asked or bool(self.level)  # unless all calls on it are its client's
-        self.server_state = server_state
+        self.server_state: ServerState | None = None
         self.conversation: Conversation | None = None  # once it has been lent one
         self.unanswered: dict[str, Question] = {}
         self.rounds = 0
@@ -116,13 +115,13 @@ class Request:
     ) -> None:
         """`start` starts its call. With `shares_questions`, what it is asked may belong to another of its client's."""
         self._start = start
-        self.server_state = self.server_state or server_state
+        self.server_state = server_state
         self.conversation = conversation
         self._shares_questions = shares_questions
 
     # From the client.
 
-    def abandon(self, failure: Failure) -> None:
+    def cancel(self, failure: Failure) -> None:
         if self.parked_at is not None:
             self._unpark().close()
             if self._outcome:
@@ -130,7 +129,7 @@ class Request:
         self.call.cancel(failure)
 
     def _hang_up(self) -> None:
-        self.abandon(Failure("cancelled", "the client closed the response"))
+        self.cancel(Failure("cancelled", "the client closed the response"))
 
     def is_repeated_by(self, retry: Message, caller: Caller, known_as: tuple[str, str]) -> bool:
         first = self.call.message
@@ -313,10 +312,11 @@ class Request:
         self._handle = self._dialer.process.new_handle()
         self._parking[self._handle] = self
         self.rounds += 1
-        requests: dict[str, object] = {
-            key: {"method": question.message.method, "params": question.message.fields.get("params", {})}
-            for key, question in self._round.items()
-        }
+        assert self.profile is not None
+        requests: dict[str, object] = {}
+        for key, question in self._round.items():
+            asked = programs.question_for(self.profile.program, question.message)
+            requests[key] = {"method": asked.method, "params": asked.fields.get("params", {})}
         requests.update(self._visit.unaccepted if self._visit else {})
         self._send_result({"inputRequests": requests, "requestState": self._handle}, "input_required")
         self.stream = Stream(self.stream.buffer, None)  # holds logs meanwhile
@@ -324,7 +324,7 @@ class Request:
         self._hold(self.call.message)
         timeout = upstream.settings.input_timeout
         text = f"the client did not come back within {timeout:g} s (--input-timeout)"
-        self._later(timeout, partial(self.abandon, Failure("input_timeout", text)))
+        self._later(timeout, partial(self.cancel, Failure("input_timeout", text)))
 
     def _hold(self, message: Message) -> bool:
         self._held += message.size

@@ -120,7 +120,8 @@ class Rounds:
         """LangChain declares what it can be asked only with its calls, and some servers ask nothing undeclared."""
         conversation = self.conversation
         self._used = True
-        params = request.profile.initialize_params if request.profile and self._private else b""
+        own = self._private and not conversation.shared
+        params = request.profile.initialize_params if request.profile and own else b""
         if params and params != conversation.setup.initialize_params and not conversation.calls:
             conversation.setup.reintroduce(params)
             conversation.line.disconnect()
@@ -238,7 +239,7 @@ class Rounds:
 
     def turn_out(self, revoked: Callable[[Caller], bool], failure: Failure) -> None:
         for request in [request for request in self.calls if revoked(request.caller)]:
-            request.abandon(failure)
+            request.cancel(failure)
         for watcher in [watcher for watcher in self.watchers if revoked(watcher.caller)]:
             watcher.stop()
 

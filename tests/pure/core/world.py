@@ -281,7 +281,6 @@ class ModernClient:
         if client:
             client.server_state.client_starts()
             client.touch()
-        if client and not clients.all_share:
             afterwards = partial(clients.end_if_never_connected, client)
         else:
             client = clients.pool.borrow(self.caller, profile.initialize_params)

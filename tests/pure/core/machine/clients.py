@@ -44,7 +44,8 @@ class Clients:
         for who in "ab" if world.settings.shares_state or world.settings.keeps_no_state else ():
             self.add(world.modern(who, f"{who}-modern"), who)
         # Two callers choose the same ID, and one caller runs the same program twice.
-        for who, client_id in [("a", "x"), ("b", "x"), ("a", "y")]:
+        two_callers = world.caller("a").principal != world.caller("b").principal
+        for who, client_id in [("a", "x"), ("b", "x" if two_callers else "z"), ("a", "y")]:
             self.add(world.modern(who, f"{who}-program", client_id=client_id), who)
         self.open_session()
 
