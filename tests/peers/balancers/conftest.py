@@ -1,3 +1,4 @@
+from tests.support.home import home
 from tests.support.redis import store
 
-__all__ = ["store"]
+__all__ = ["home", "store"]

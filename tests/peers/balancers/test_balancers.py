@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 
 from tests.peers.balancers.balancers import BALANCERS, start_balancer
-from tests.peers.interop.peers import connect
-from tests.support.client import until
+from tests.peers.interop.peers import MODERN, SESSION, connect
+from tests.support.client import own_url, until
 from tests.support.processes import free_port, peer_python
 
 pytestmark = pytest.mark.node
 
-IN_A_SESSION = [(name, "session") for name in ("python-1", "python-2", "typescript-1", "typescript-2")]
-STATELESS = [("python-2", "default"), ("typescript-2", "auto")]
+# Each is an SDK, its mode, and whether it has a URL of its own.
+IN_A_SESSION = [(name, "session", False) for name in ("python-1", "python-2", "typescript-1", "typescript-2")]
+IN_THE_POOL = [("python-2", "default", False), ("typescript-2", "auto", False)]
+AT_OWN_URL = [("python-2", MODERN, True), ("typescript-2", MODERN, True)]
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def server(spawn):
 
 @pytest.fixture
 def two(server, store, bridge):
-    return [bridge(server.base + "/sse", "--store", store.url) for _ in range(2)]
+    return [bridge(server.base + "/sse", "--store", store.url, "--stateless-upstream") for _ in range(2)]
 
 
 def runs(server):
@@ -48,7 +50,10 @@ async def until_served_by(http, balancer, replicas):
 @asynccontextmanager
 async def connected(kinds, url):
     async with AsyncExitStack() as stack:
-        yield [await stack.enter_async_context(connect(name, url, mode)) for name, mode in kinds]
+        yield [
+            await stack.enter_async_context(connect(name, own_url(url) if own else url, mode))
+            for name, mode, own in kinds
+        ]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +80,8 @@ async def test_a_rolling_restart_and_a_scale_down_fail_no_call(name, without, se
         before = finished.copy()
         await until(lambda: all(finished[client] > before[client] for client in clients))
 
-    async with connected(IN_A_SESSION + STATELESS, balancer.url) as clients, asyncio.TaskGroup() as workers:
+    kinds = IN_A_SESSION + IN_THE_POOL + AT_OWN_URL
+    async with connected(kinds, balancer.url) as clients, asyncio.TaskGroup() as workers:
         for client in clients:
             workers.create_task(work(client))
         for replica in two:
@@ -86,7 +92,7 @@ async def test_a_rolling_restart_and_a_scale_down_fail_no_call(name, without, se
         assert await asyncio.to_thread(two[0].stop) == 0  # it has every session by now
         await until_each_has_called()
         done.set()
-    assert [client.revision for client in clients] == ["2025-11-25"] * 4 + ["2026-07-28"] * 2
+    assert [client.revision for client in clients] == [SESSION] * 4 + [MODERN] * 4
     assert (len(runs(server)), set(runs(server).values())) == (finished.total(), {1})
 
 
@@ -114,7 +120,7 @@ async def test_the_log_names_a_proxy_that_cuts_calls(server, bridge, spawn, tmp_
     balancer = start_balancer(spawn, tmp_path, "envoy", [process, process], ["timeout: 0s"])
     while (await http.get(balancer.base + "/health")).status != 200:
         await asyncio.sleep(0.1)
-    async with connected(STATELESS[:1], balancer.url) as (client,):
+    async with connected(AT_OWN_URL[:1], balancer.url) as (client,):
         calls = []
         for number in range(4):
             calls.append(client.send("call", "errand", {"label": f"cut{number}", "steps": 0, "pause": 60}))

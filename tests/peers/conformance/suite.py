@@ -8,10 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support.client import own_url
 from tests.support.processes import COMMAND, NODE_MODULES, free_port, program, unavailable
 
 PACKAGE = NODE_MODULES / "@modelcontextprotocol/conformance"
 REQUIRED = {"2025-11-25": 30, "2026-07-28": 37}
+# It declares fewer capabilities than the others. An old server learns those once, in the handshake, so at a client's
+# URL this scenario has to be another client, with another ID.
+OTHER_CLIENT = "input-required-result-capability-check"
 FIXTURE = (sys.executable, Path(__file__).with_name("server.py"))
 
 
@@ -42,11 +46,20 @@ def _checks(url, revision, tmp_path):
 
     results = Path(tempfile.mkdtemp(prefix=f"conformance-{revision}-", dir=tmp_path))
     run = _run("server", "--url", url, "--requirements", revision, "--output-dir", results)
-    for path in results.glob("*/checks.json"):
-        scenario = re.fullmatch(r"server-(.+)-\d{4}-\d\d-\d\dT.+", path.parent.name)[1]
-        if scenario in checks:
-            checks[scenario] = json.loads(path.read_text(encoding="utf-8"))
+    checks |= {scenario: each for scenario, each in _read(results).items() if scenario in checks}
+    bridge_url, has_id, _ = url.partition("/client/")
+    if has_id and OTHER_CLIENT in checks:
+        options = ["--scenario", OTHER_CLIENT, "--spec-version", revision, "--output-dir", results / "alone"]
+        run = _run("server", "--url", own_url(bridge_url), *options)
+        checks[OTHER_CLIENT] = _read(results / "alone")[OTHER_CLIENT]
     return checks, run
+
+
+def _read(results):
+    return {
+        re.fullmatch(r"server-(.+)-\d{4}-\d\d-\d\dT.+", path.parent.name)[1]: json.loads(path.read_bytes())
+        for path in results.glob("*/checks.json")
+    }
 
 
 def passed_scenarios(url, revision, tmp_path):

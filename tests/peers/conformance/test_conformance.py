@@ -3,6 +3,7 @@
 import pytest
 
 from tests.peers.conformance.suite import FIXTURE, required_scenarios, run_client_scenario, run_suite, start_fixture
+from tests.support.client import own_url
 
 pytestmark = pytest.mark.node
 
@@ -37,10 +38,10 @@ def test_clients_with_sessions(url, tmp_path):
     assert run_suite(url, "2025-11-25", tmp_path) == set()
 
 
-def test_clients_without_sessions(url, tmp_path):
+def test_a_client_at_its_own_url(url, tmp_path):
     # This check sends answers with no requestState and hopes for a final result. The bridge ignores such
     # answers, because nothing says which question they belong to, and asks.
-    assert run_suite(url, "2026-07-28", tmp_path) == {"sep-2322-ignore-unexpected-params"}
+    assert run_suite(own_url(url), "2026-07-28", tmp_path) == {"sep-2322-ignore-unexpected-params"}
 
 
 @pytest.mark.parametrize("scenario", CLIENT_SCENARIOS)
