@@ -8,7 +8,7 @@ from functools import partial
 
 from tests.bench import odd_messages
 from tests.bench.bystander import Bystander
-from tests.bench.load import HELLO, INFO, MODERN_META, Client, Socket, WrongReplyError
+from tests.bench.load import FLAGS, HELLO, INFO, MODERN_META, Client, Socket, WrongReplyError
 
 MB, MIB = 10**6, 1 << 20
 DEFAULT_MAX_BUFFERED = 1024 * MIB
@@ -189,7 +189,7 @@ def deeds(folder):
 
 
 async def observe(lab, server, deed, limits):
-    subject = lab.bridge("ours", server.url, *(word for pair in limits.items() for word in pair))
+    subject = lab.bridge("ours", server.url, *FLAGS["pool"], *(word for pair in limits.items() for word in pair))
     with Neighbour(subject.port) as neighbour:
         async with Bystander(Quiet(subject.port).step).watching() as quiet:
             try:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 
-from tests.bench.load import DirectClient, Lines, SseClient, StdioClient
+from tests.bench.load import FLAGS, DirectClient, Lines, SseClient, StdioClient
 from tests.bench.turns import CLIENTS, MB, MIB, clients, compare, latencies, measure, take_turns
 from tests.support.issuer import Key, ScriptedIssuer
 
@@ -13,7 +13,7 @@ async def contest(lab, kinds_by_name, count, **options):
     url, contenders = lab.server().url, {}
     for name, kinds in kinds_by_name.items():
         for kind in kinds:
-            subject = lab.bridge(name, url)
+            subject = lab.bridge(name, url, *FLAGS.get(kind, ()))
             plain = kind == "session" or name == "streamed floor"
             contenders[name if plain else f"{name}, {kind}"] = (
                 [subject],
@@ -47,14 +47,14 @@ async def other_transports(lab, count, **options):
 
 
 async def small(lab):
-    kinds = {"floor": ["session"], "ours": ["session", "cookie", "process", "pool", "streamed"]}
-    kinds |= {"streamed floor": ["streamed"], "release": ["session", "cookie", "pool", "streamed"]}
+    kinds = {"floor": ["session"], "ours": ["session", "own URL", "pool", "streamed"]}
+    kinds |= {"streamed floor": ["streamed"], "release": ["session", "pool", "streamed"]}
     contenders = await contest(lab, kinds | {name: ["session"] for name in lab.others}, CLIENTS)
     return beside_floor_and_release(await measure(contenders | await other_transports(lab, CLIENTS), lab.rounds(61)))
 
 
 async def large(lab):
-    kinds = {"floor": ["session"], "ours": ["session", "cookie", "process", "pool"], "release": ["session", "pool"]}
+    kinds = {"floor": ["session"], "ours": ["session", "own URL", "pool"], "release": ["session", "pool"]}
     contenders = await contest(lab, kinds, 2, size=8 * MIB) | await other_transports(lab, 2, size=8 * MIB)
     ours = await measure(contenders, lab.rounds(41))
     kinds = {name: ["session"] for name in ("floor", *lab.others)}  # apart, since a turn of theirs takes many seconds
@@ -64,7 +64,7 @@ async def large(lab):
 
 async def latency(lab):
     direct = await DirectClient(lab.server().port).open()
-    kinds = {"floor": ["session"], "ours": ["session", "pool"], "release": ["session", "pool"]}
+    kinds = {"floor": ["session"], "ours": ["session", "own URL", "pool"], "release": ["session", "pool"]}
     contenders = await contest(lab, kinds | {name: ["session"] for name in lab.others}, 1)
     return await latencies({"direct": [direct], **{name: group for name, (_, group) in contenders.items()}})
 

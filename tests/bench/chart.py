@@ -10,7 +10,7 @@ PANELS = [
 BRIDGES = {"floor": "bare relay (floor)", "ours": "mcp-sse-bridge", **{name: name for name in OTHERS}}
 SIDES = {
     "ours": "session, SSE upstream",
-    **{f"ours, {kind}": f"2026-07-28, {kind}" for kind in ("cookie", "process", "pool")},
+    **{f"ours, {kind}": f"2026-07-28, {kind}" for kind in ("own URL", "pool")},
     **{f"ours, {side} front": f"{side} front" for side in ("/sse", "stdio")},
     **{f"ours, {side} upstream": f"{side} upstream" for side in ("Streamable HTTP", "command")},
 }

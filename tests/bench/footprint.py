@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 from statistics import median
 
-from tests.bench.load import Client, Lines, Socket, SseClient, StdioClient, drive
+from tests.bench.load import FLAGS, Client, Lines, Socket, SseClient, StdioClient, drive
 from tests.bench.subjects import INSTALLED
 from tests.bench.turns import CLIENTS, MB, clients, open_idle, take_turns
 
@@ -107,10 +107,10 @@ async def crowd_of(lab, name, url):
 
 
 async def soak(lab):
-    subject, megabytes = lab.bridge("ours", lab.server().url), []
+    subject, megabytes = lab.bridge("ours", lab.server().url, *FLAGS["pool"]), []
     group = [
         client
-        for kind, count in [("session", 8), ("pool", 2), ("cookie", 2), ("streamed", 4)]
+        for kind, count in [("session", 8), ("pool", 2), ("own URL", 2), ("streamed", 4)]
         for client in await clients(subject.port, count, kind)
     ]
     for _ in range(10):
@@ -121,7 +121,8 @@ async def soak(lab):
 
 async def churn(lab, minutes=10):
     """Clients of every kind come, make a few calls, and leave, with and without a word."""
-    subject = lab.bridge("ours", lab.server().url, "--idle-timeout", 5, "--session-ttl", 10, "--log-level", "error")
+    flags = *FLAGS["pool"], "--idle-timeout", 5, "--session-ttl", 10, "--log-level", "error"
+    subject = lab.bridge("ours", lab.server().url, *flags)
     megabytes, lives = [], Counter()
 
     async def live(kind):
@@ -142,7 +143,7 @@ async def churn(lab, minutes=10):
             await asyncio.gather(life(), asyncio.sleep(0.05))
             lives[name] += 1
 
-    kinds = {kind: partial(live, kind) for kind in ("session", "streamed", "cookie", "process", "pool")}
+    kinds = {kind: partial(live, kind) for kind in ("session", "streamed", "own URL", "pool")}
     async with asyncio.TaskGroup() as group:
         for name, life in {**kinds, "sse": live_on_sse}.items():
             group.create_task(repeat(name, life))

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import re
 import time
+import uuid
 
 LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 SESSION = re.compile(rb"mcp-session-id: *(\S+)", re.IGNORECASE)
-COOKIE = re.compile(rb"set-cookie: *([^;]+)", re.IGNORECASE)
 ID = re.compile(rb'"id":(\d+)')
 INFO = b'{"name":"bench","version":"1"}'
 HELLO = b'{"jsonrpc":"2.0","id":0,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},'
@@ -17,7 +17,8 @@ CALL = b'{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"echo",
 MODERN_HEADERS = b"MCP-Protocol-Version: 2026-07-28\r\nMcp-Method: tools/call\r\nMcp-Name: echo\r\nX-API-Key: %d\r\n"
 MODERN_META = b',"_meta":{"~protocolVersion":"2026-07-28","~clientInfo":%b,"~clientCapabilities":{"elicitation":{}}}'
 MODERN_META = MODERN_META.replace(b"~", b"io.modelcontextprotocol/") % INFO
-DISCOVER = b'{"jsonrpc":"2.0","id":0,"method":"server/discover","params":{%b}}' % MODERN_META[1:]
+# What a bridge must be started with to serve a kind of client.
+FLAGS = {"pool": ("--sharing", "caller")}
 nonces = itertools.count(1)
 
 
@@ -72,7 +73,7 @@ class Socket(asyncio.Protocol):
 
 
 class Client:
-    """`kind` is "session", "streamed" (that, with one progress event), or on 2026-07-28 "pool", "cookie" or "process".
+    """`kind` is "session", "streamed" (that, with one progress event), or on 2026-07-28 "own URL" or "pool".
 
     A session may have an API `key`, or a `token`.
     """
@@ -82,18 +83,14 @@ class Client:
         self.port, self.kind, self.size, self.pad = port, kind, size, pad
         self.arguments = b',"size":%d' % size + (b',"pad":"%b"' % (b"y" * pad) if pad else b"")
         self.arguments += b',"progress":true' if kind == "streamed" else b""
-        self.modern = kind in ("pool", "cookie", "process")
+        self.modern = kind in ("own URL", "pool")
+        self.path = b"/mcp/client/%b" % uuid.uuid4().hex.encode() if kind == "own URL" else b"/mcp"
         self.meta = MODERN_META if self.modern else b',"_meta":{"progressToken":1}' if kind == "streamed" else b""
 
     async def open(self, name=b"bench"):
         self.socket = await Socket.to(self.port)
         if self.modern:
             self.headers = MODERN_HEADERS % next(nonces)
-            if self.kind != "pool":
-                headers = self.headers.replace(b"tools/call", b"server/discover")
-                reply = await self.socket.send(b"POST", b"/mcp", headers, DISCOVER)
-            if self.kind == "cookie":
-                self.headers += b"Cookie: %b\r\n" % bytes(COOKIE.search(reply)[1])
             return self
         reply = await self.socket.send(b"POST", b"/mcp", self.credentials, HELLO.replace(b"bench", name))
         self.headers = b"MCP-Protocol-Version: 2025-06-18\r\n" + self.credentials
@@ -107,7 +104,7 @@ class Client:
     async def exchange(self, body):
         if self.socket.transport.is_closing():  # by a server's idle timeout, between turns
             self.socket = await Socket.to(self.port)
-        return await self.socket.send(b"POST", b"/mcp", self.headers, body)
+        return await self.socket.send(b"POST", self.path, self.headers, body)
 
     async def call(self):
         nonce = next(nonces)

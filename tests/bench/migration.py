@@ -8,7 +8,7 @@ import time
 from tests.support.processes import COMMAND
 
 MB = 10**6
-COMMANDS = {"plan": [], "write": ["--write"], "undo": ["--undo"], "FILE": [".claude.json", "--force"]}
+COMMANDS = {"plan": [], "write": ["--write"], "undo": ["--undo"]}
 
 
 def configuration(megabytes, url):

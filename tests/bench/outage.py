@@ -65,7 +65,7 @@ async def count_answering(clients):
 
 async def outage(lab, sessions=8000, seconds=30):
     server = lab.server()
-    subject = lab.bridge("ours", server.url)
+    subject = lab.bridge("ours", server.url, "--stateless-upstream")  # else each next call is refused
     opened = [await listening_session(subject.port) for _ in range(sessions)]
     found = {"sessions": sessions, "MB before": subject.memory() / MB}
 

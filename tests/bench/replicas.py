@@ -35,7 +35,7 @@ async def relay(lab):
 
 
 async def hops(lab):
-    """The share of calls that are relayed, with three replicas behind the nginx example."""
+    """The share of calls that are relayed, with three replicas behind the nginx example. It routes only sessions."""
 
     def relayed():
         requests = (
@@ -44,21 +44,25 @@ async def hops(lab):
         pages = (urllib.request.urlopen(request).read() for request in requests)
         return sum(float(re.search(rb"(?m)^mcpbridge_relayed_requests_total (.*)", page)[1]) for page in pages)
 
-    async def share():
-        before, calls = relayed(), len(await drive(group, calls=6000))
+    async def share(group):
+        before, calls = relayed(), len(await drive(group, calls=3000))
         return (relayed() - before) / calls
+
+    async def shares():
+        return {kind: await share(group) for kind, group in groups.items()}
 
     url, store, found = lab.server().url, lab.redis(), {}
     for named in (False, True):
-        flags = "--store", f"redis://127.0.0.1:{store.port}/{named:d}", "--admin-token", "a"
+        flags = "--store", f"redis://127.0.0.1:{store.port}/{named:d}", "--admin-token", "a", "--stateless-upstream"
         three = [lab.bridge("ours", url, *flags, *["--replica-name", f"bridge-{n}"] * named) for n in (1, 2, 3)]
         addresses = {f"bridge-{number}:3000": f"127.0.0.1:{each.port}" for number, each in enumerate(three, 1)}
         proxy = start_nginx(
             lambda *args, port: lab.spawn(port, *args), lab.folder, ROOT / "config/nginx-replicas.conf", addresses
         )
-        group = await clients(proxy.port, 30) + await clients(proxy.port, 30, "cookie")
-        await drive(group, calls=200)
-        found["by name" if named else "round robin"] = await share()
+        groups = {kind: await clients(proxy.port, 30, kind) for kind in ("session", "own URL")}
+        everyone = [client for group in groups.values() for client in group]
+        await drive(everyone, calls=200)
+        found["by name" if named else "round robin"] = await shares()
     done = False
 
     async def keep_calling(client):
@@ -66,11 +70,11 @@ async def hops(lab):
             await client.call()
             await asyncio.sleep(0.1)
 
-    callers = asyncio.gather(*map(keep_calling, group))
+    callers = asyncio.gather(*map(keep_calling, everyone))
     for replica in three:
         await asyncio.to_thread(replica.stop)
         await asyncio.to_thread(replica.start)
         await asyncio.sleep(2)
     done = True
     await callers
-    return {**found, "by name, after a rolling restart under load": await share()}
+    return {**found, "by name, after a rolling restart under load": await shares()}

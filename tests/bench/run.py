@@ -19,6 +19,7 @@ from tests.bench.page import page
 from tests.bench.replicas import hops, relay
 from tests.bench.subjects import COMPILED, Lab
 from tests.peers.conformance.suite import passed_scenarios
+from tests.support.client import own_url
 from tests.support.processes import ROOT
 
 OUTPUT = ROOT / "build/bench"
@@ -30,7 +31,9 @@ async def conformance(lab):
         found[name] = {}
         for revision in ("2025-11-25", "2026-07-28"):
             subject = lab.bridge(name, url)
-            found[name][revision] = passed_scenarios(subject.base + "/mcp", revision, lab.folder)
+            front = subject.base + "/mcp"
+            front = own_url(front) if (name, revision) == ("ours", "2026-07-28") else front
+            found[name][revision] = passed_scenarios(front, revision, lab.folder)
             subject.kill()
     return found
 
