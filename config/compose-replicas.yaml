@@ -23,8 +23,8 @@ services:
     environment:
       MCPBRIDGE_URL: http://server:8000/sse
       MCPBRIDGE_TOKEN: ${BRIDGE_TOKEN:?set BRIDGE_TOKEN to the token that clients must send}
-      # For a server that keeps state for each connection. It shuts out TypeScript clients pinned to 2026-07-28.
-      # MCPBRIDGE_SESSIONS: prefer
+      # If the server keeps nothing in a connection, this lets restarts fail no call.
+      # MCPBRIDGE_STATELESS_UPSTREAM: "true"
       MCPBRIDGE_STORE: redis://:${STORE_PASSWORD}@store:6379
     depends_on: [server, store]
     stop_grace_period: 55s # --drain-timeout for its own calls, and again for those that it relays

@@ -17,8 +17,8 @@ services:
       MCPBRIDGE_TOKEN: ${BRIDGE_TOKEN:?set BRIDGE_TOKEN to the token that clients must send}
       # Nothing here is writable. With a volume, set MCPBRIDGE_STATE_DIR instead.
       MCPBRIDGE_STORE: memory
-      # For a server that keeps state for each connection. It shuts out TypeScript clients pinned to 2026-07-28.
-      # MCPBRIDGE_SESSIONS: prefer
+      # If the server keeps nothing in a connection, this lets restarts fail no call.
+      # MCPBRIDGE_STATELESS_UPSTREAM: "true"
       # While this is empty, /metrics, /sessions and /tools are closed.
       MCPBRIDGE_ADMIN_TOKEN: ${BRIDGE_ADMIN_TOKEN:-}
     ports:

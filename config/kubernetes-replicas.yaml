@@ -31,8 +31,8 @@ spec:
             - name: MCPBRIDGE_TOKEN
               valueFrom:
                 secretKeyRef: {name: mcp-bridge, key: token}
-            # For a server that keeps state for each connection. It shuts out TypeScript clients pinned to 2026-07-28.
-            # - {name: MCPBRIDGE_SESSIONS, value: prefer}
+            # If the server keeps nothing in a connection, this lets restarts fail no call.
+            # - {name: MCPBRIDGE_STATELESS_UPSTREAM, value: "true"}
             - name: MCPBRIDGE_STORE
               valueFrom:
                 secretKeyRef: {name: mcp-bridge, key: store}

@@ -35,8 +35,8 @@ spec:
             # Nothing here is writable. With a volume, set MCPBRIDGE_STATE_DIR instead.
             - name: MCPBRIDGE_STORE
               value: memory
-            # For a server that keeps state for each connection. It shuts out TypeScript clients pinned to 2026-07-28.
-            # - {name: MCPBRIDGE_SESSIONS, value: prefer}
+            # If the server keeps nothing in a connection, this lets restarts fail no call.
+            # - {name: MCPBRIDGE_STATELESS_UPSTREAM, value: "true"}
             - name: MCPBRIDGE_ADMIN_TOKEN # without it, /metrics, /sessions and /tools are closed
               valueFrom:
                 secretKeyRef: {name: mcp-bridge, key: admin-token, optional: true}
