@@ -48,23 +48,21 @@ async def test_a_lone_bridge_serves_new_clients_while_its_probes_already_fail(ol
 
 @pytest.mark.parametrize(("flags", "seconds"), [([], 8), (["--drain-timeout", "3"], 3)])
 async def test_an_idle_replica_hands_on_new_work_for_the_whole_delay(old, store, bridge, http, flags, seconds):
-    leaving, _ = (bridge(old.url, "--store", store.url, *flags) for _ in range(2))
+    leaving, _ = (bridge(old.url, "--stateless-upstream", "--store", store.url, *flags) for _ in range(2))
     began = time.monotonic()
     leaving.signal(signal.SIGTERM)
     await until(lambda: "draining" in leaving.output)
-    assert "count" in await Modern(http, leaving.url).result("count")
+    for nameless in (True, False):
+        assert "count" in await Modern(http, leaving.url, nameless=nameless).result("count")
     assert await asyncio.to_thread(leaving.popen.wait, 30) == 0
     assert time.monotonic() - began >= seconds
 
 
-async def test_a_name_goes_into_ids_and_cookies_without_a_shared_store(old, bridge, http):
+async def test_a_name_goes_into_ids_without_a_shared_store(old, bridge, http):
     process = bridge(old.url, "--replica-name", "bridge-1")
     session = await Client(http, process.url).initialize()
-    modern = await Modern(http, process.url, {"X-Forwarded-For": "192.0.2.1"}).discover()
     assert ".bridge-1." in session.id
-    assert ".bridge-1." in modern.headers["Cookie"]
-    for client in (session, modern):
-        assert [(await client.result("count"))["count"] for _ in range(2)] == [1, 2]
+    assert [(await session.result("count"))["count"] for _ in range(2)] == [1, 2]
 
 
 async def test_a_client_that_must_resume_later_is_given_its_place_again(old, store, bridge, http):

@@ -13,7 +13,7 @@ import trustme
 from aiohttp import web
 
 from bridge.errors import REASONS
-from tests.support.client import Client, Modern, hello, notification, request, tool, until
+from tests.support.client import Client, Modern, after_the_refusals, hello, notification, request, tool, until
 from tests.support.issuer import Key, bearer
 from tests.support.processes import COMMAND, free_port
 from tests.support.scripted import Scripted
@@ -104,7 +104,9 @@ class Scene:
 
     def client(self, name="", kind=Client, **options):
         headers = {**HEADERS, "Authorization": "Bearer hushToken"} if name == "locked" else HEADERS
-        return kind(self, f"{self.process.base}{name and '/'}{name}/mcp?user=hushQuery", headers, **options)
+        client = kind(self, f"{self.process.base}{name and '/'}{name}/mcp?user=hushQuery", headers, **options)
+        self.session_ids.update(re.findall(r"/mcp/client/([^?]+)", client.url))
+        return client
 
     async def fails(self, pending, reason):
         reply = await pending
@@ -254,6 +256,8 @@ async def call_errors(scene, old):
     pending, peer, call = await started(client, tool("slow"))
     peer.cut()
     await fails(pending, "upstream_lost")
+    scene.texts.append(json.dumps(await client.ask(tool("echo"))))
+    await after_the_refusals()
     pending, peer, call = await started(client, tool("slow"))
     await client.post(notification("notifications/cancelled", requestId=1))
     await fails(pending, "cancelled")
@@ -295,7 +299,7 @@ async def test_no_error_of_any_kind_holds_a_secret(scene, old):
     for provoke in (connection_errors, client_errors, call_errors):
         await provoke(scene, old)
     assert await asyncio.to_thread(scene.process.popen.wait, 30) == 0
-    provoked = set(re.findall(r'"reason": ?"(\w+)"', "\n".join(scene.texts))) - {"error"}  # the server's own
+    provoked = set(re.findall(r'["/]reason": ?"(\w+)"', "\n".join(scene.texts))) - {"error"}  # the server's own
     assert provoked == set(REASONS) - OF_REPLICAS - {"internal_error"}  # which only a bug provokes
     assert all(event in scene.process.output for event in ("request refused", "call failed", "connection lost"))
     assert scene.leaks() == []

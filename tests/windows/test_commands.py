@@ -81,6 +81,7 @@ async def test_ctrl_c_lets_a_call_finish_and_its_session_outlives_the_restart(ol
     assert await asyncio.to_thread(process.popen.wait, 60) == 0
 
     bridge(old.url, port=process.port)
+    await client.is_told_of_lost_state()
     assert await client.result("echo", {"a": 1}) == {"a": 1}
 
 

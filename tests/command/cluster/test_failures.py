@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.client import Client, Modern, reason, request, tool, until
+from tests.support.client import Client, Modern, after_the_refusals, is_state_lost, reason, request, tool, until
 from tests.support.processes import COMMAND
 
 
@@ -26,17 +26,21 @@ async def test_a_single_bridge_keeps_its_sessions_across_a_restart(old, replicas
     (only,) = replicas(1, old.url)
     client = await Client(http, only.url, {"Authorization": "Bearer first"}).initialize()
     await client.ask(request("resources/subscribe", {"uri": "a:b"}))
+    await client.result("count")
     await restart(only)
     assert (await client.post(tool("count"), {"Authorization": None})).status == 401
-    warning, response = await (await client.post(tool("count"), {"Authorization": "Bearer second"})).all()
-    assert (warning["params"]["level"], response["result"]) == ("warning", {"count": 1})
+    client.headers["Authorization"] = "Bearer second"
+    warning, response = await (await client.post(tool("count"))).all()
+    assert (warning["params"]["level"], is_state_lost(response)) == ("warning", True)
+    await after_the_refusals()
+    assert await client.result("count") == {"count": 1}
     assert "resources/subscribe" in old.peer.methods
     assert old.peer.request.headers["Authorization"] == "Bearer second"
 
 
 @pytest.mark.load
 async def test_a_rolling_restart_under_load_loses_no_session_and_fails_no_call(old, replicas, balance, http):
-    three = replicas(3, old.url)
+    three = replicas(3, old.url, "--stateless-upstream")
     url, outcomes, done = balance(three).url, Counter(), asyncio.Event()
 
     async def serve():
@@ -54,7 +58,8 @@ async def test_a_rolling_restart_under_load_loses_no_session_and_fails_no_call(o
             outcomes["ok" if response.get("result", {}).get("takes") == takes else str(response)] += 1
 
     sessions = [await Client(http, url).initialize() for _ in range(20)]
-    clients = [*sessions, *sessions[:5], *(Modern(http, url, {"X-API-Key": str(number)}) for number in range(5))]
+    moderns = [Modern(http, url, {"X-API-Key": str(number)}, nameless=number < 5) for number in range(10)]
+    clients = [*sessions, *sessions[:5], *moderns]
     server = asyncio.create_task(serve())
     workers = [asyncio.create_task(work(client, [0.02, 0.1, 2][number % 3])) for number, client in enumerate(clients)]
     for replica in three:
@@ -83,8 +88,11 @@ async def test_after_a_kill_calls_end_with_errors_and_the_session_answers_again(
     for reply, request_id in ((await quiet, "quiet"), (streaming, "streaming")):
         (error,) = await reply.all()
         assert (reply.status, error["id"], reason(error)) == (200, request_id, "owner_lost")
-    counts = await asyncio.gather(*(via(replica, client).result("count") for replica in (other, third) * 2))
+    told = await asyncio.gather(*(via(replica, client).ask(tool("count")) for replica in (other, third) * 2))
     print(f"answered again after {time.monotonic() - killed:.1f} s")
+    assert all(map(is_state_lost, told)), told
+    await after_the_refusals()
+    counts = await asyncio.gather(*(via(replica, client).result("count") for replica in (other, third) * 2))
     assert sorted(result["count"] for result in counts) == [1, 2, 3, 4]
     assert reason(await (await via(third, client).listen(streaming.last_id)).next()) == "result_gone"
 
@@ -124,6 +132,7 @@ async def test_work_held_at_a_draining_owner_goes_on_when_the_drain_times_out(ol
     await old.next()
     owner.signal(signal.SIGTERM)
     await until(lambda: "draining" in owner.output)
+    await client.is_told_of_lost_state()
     assert await client.result("count") == {"count": 1}
     assert reason(await (await stuck).next()) == "shutting_down"
 
@@ -206,7 +215,9 @@ async def test_a_draining_owner_holds_new_work_but_not_what_an_answer_needs(old,
     assert not (await asyncio.wait([held], timeout=0.3))[0]
     await peer.reply(call)
     assert "result" in await reply.next()
-    assert (await (await held).all())[-1]["result"] == {"count": 1}
+    assert is_state_lost((await (await held).all())[-1])
+    await after_the_refusals()
+    assert await client.result("count") == {"count": 1}
     assert len(old.peers) == 2
 
 

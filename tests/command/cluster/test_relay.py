@@ -89,7 +89,7 @@ async def test_identity_survives_the_hop_and_cannot_be_forged(old, replicas, sto
     assert (await client.post(tool("count"), {"Mcp-Session-Id": key.decode().rpartition(":")[2]})).status == 404
 
 
-async def test_a_cookies_conversation_behind_round_robin(old, replicas, balance, http):
+async def test_a_client_with_its_own_url_behind_round_robin(old, replicas, balance, http):
     url = balance(replicas(3, old.url)).url
     client, other = [await Modern(http, url).discover() for _ in range(2)]
     counts = await asyncio.gather(*(client.result("count") for _ in range(6)))
@@ -109,14 +109,3 @@ async def test_a_cookies_conversation_behind_round_robin(old, replicas, balance,
         assert (await listener.next())["method"] == "notifications/tools/list_changed"
         await client.result("count")
     assert len(old.peers) == 2
-
-
-async def test_a_cookie_that_no_replica_knows_opens_one_conversation_which_outlives_its_owner(old, replicas, http):
-    three = replicas(3, old.url)
-    clients = [Modern(http, each.url, {"Cookie": f"mcp-bridge-client={'0' * 16}.{'a' * 32}"}) for each in three]
-    counts = await asyncio.gather(*(client.result("count") for client in clients * 2))
-    assert sorted(result["count"] for result in counts) == [1, 2, 3, 4, 5, 6]
-    (owner,) = [each for each in three if "session opened" in each.output]
-    assert await asyncio.to_thread(owner.stop) == 0
-    left = [client for client in clients if client.url != owner.url]
-    assert [(await client.result("count"))["count"] for client in left] == [1, 2]

@@ -15,20 +15,20 @@ from tests.support.processes import ROOT
 
 RESTARTS = int(os.environ.get("RESTARTS", "3"))
 CLIENTS = 80
-KINDS = ("session", "cookie", "neither")
+KINDS = ("session", "own URL", "neither")
 
 
 @pytest.mark.timeout(60 + 30 * RESTARTS)
 @pytest.mark.parametrize("through", ["a replica that stays up", "nginx with keepalive"])
 @pytest.mark.load
 async def test_a_rolling_restart_fails_no_call_and_runs_none_twice(old, replicas, spawn, tmp_path, http, through):
-    steady, *restarted = three = replicas(3, old.url)
-    url = steady.url
+    steady, *restarted = three = replicas(3, old.url, "--stateless-upstream")
+    base = steady.base
     if "nginx" in through:
         changes = {f"bridge-{number}:3000": f"127.0.0.1:{each.port}" for number, each in enumerate(three, 1)}
         changes["upstream mcp_any {"] = "upstream mcp_any { keepalive 32;"
         changes["proxy_buffering off;"] = 'proxy_buffering off; proxy_set_header Connection "";'
-        url = start_nginx(spawn, tmp_path, ROOT / "config/nginx-replicas.conf", changes).url
+        base = start_nginx(spawn, tmp_path, ROOT / "config/nginx-replicas.conf", changes).base
     outcomes, runs, serials, done = Counter(), Counter(), itertools.count(), asyncio.Event()
 
     async def serve():
@@ -47,12 +47,12 @@ async def test_a_rolling_restart_fails_no_call_and_runs_none_twice(old, replicas
     async def join(number, owner):
         if KINDS[number % 3] == "session":
             client = await Client(http, owner.url).initialize()
-        elif KINDS[number % 3] == "cookie":
+        elif KINDS[number % 3] == "own URL":
             client = await Modern(http, owner.url).discover()
         else:
-            client = Modern(http, owner.url, {"X-API-Key": str(number)})
+            client = Modern(http, owner.url, {"X-API-Key": str(number)}, nameless=True)
         await client.result("echo")
-        client.url = url
+        client.url = client.url.replace(owner.base, base)
         return client
 
     async def work(number):

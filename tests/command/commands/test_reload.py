@@ -73,15 +73,15 @@ async def test_a_shorter_idle_timeout_applies_to_open_sessions(old, serve, http)
     await until(lambda: not old.open_peers)
 
 
-async def test_a_revoked_token_gets_401_and_its_streams_end(old, serve, http, tmp_path):
+@pytest.mark.parametrize("sharing", ["client", "caller"])
+async def test_a_revoked_token_gets_401_and_its_streams_end(old, serve, http, tmp_path, sharing):
     (tmp_path / "secret").write_text("revoked\r\n")
-    process = serve(f'url = "{old.url}"\ntoken = ["kept", "${{file:secret}}"]')
+    process = serve(f'url = "{old.url}"\nsharing = "{sharing}"\ntoken = ["kept", "${{file:secret}}"]')
     kept, revoked = [await Client(http, process.url, headers).initialize() for headers in (KEPT, REVOKED)]
-    modern, listen = Modern(http, process.url, REVOKED), request("subscriptions/listen", {"notifications": {}})
-    baked = await Modern(http, process.url, REVOKED, name="baked").discover()
+    modern = Modern(http, process.url, REVOKED, nameless=sharing == "caller")
     streams = [await revoked.listen(), (await open_old(http, process.base, headers=REVOKED))[0]]
-    streams += [await client.post(listen) for client in (modern, baked)]
-    calls = [client.start(tool("slow")) for client in (revoked, modern, baked)]
+    streams.append(await modern.post(request("subscriptions/listen", {"notifications": {}})))
+    calls = [client.start(tool("slow")) for client in (revoked, modern)]
     for _ in calls:
         await old.next()
     kept_stream = await kept.listen()
@@ -150,6 +150,7 @@ async def test_a_changed_upstream_drains_and_still_takes_answers(old, other, ser
     url = process.base + "/a/mcp"
     idle, busy = [await Client(http, url).initialize() for _ in range(2)]
     bystander, modern = await Client(http, process.base + "/stays/mcp").initialize(), Modern(http, url)
+    assert await idle.result("count") == {"count": 1}
     asked = []
     for client in (busy, modern):
         pending = client.start(tool("ask"))
@@ -162,7 +163,12 @@ async def test_a_changed_upstream_drains_and_still_takes_answers(old, other, ser
     await process.reload(stays + (f"[upstreams.a]\n{table}" if table else ""))
     assert (await Client(http, url).post(hello())).status == (200 if table else 503)
     await until(first_peers[0].closed.is_set)
-    assert (await idle.post(tool("count"))).status == 404
+    if change == "url":
+        await idle.is_told_of_lost_state()
+    if table:
+        assert await idle.result("count") == {"count": 1}
+    else:
+        assert (await idle.post(tool("count"))).status == 404
     assert reason(await busy.ask(tool("count"))) == "shutting_down"
 
     (peer, call, reply, question), (modern_peer, modern_call, _, parked) = asked
@@ -233,7 +239,7 @@ async def test_a_renewed_certificate_is_served(old, serve, tmp_path):
 async def test_a_hundred_reloads_under_load_fail_no_call_and_leak_nothing(old, other, serve, http):
     def text(number):
         # Each reload changes the first upstream's limits, and replaces a second upstream that is in use too.
-        own = f'url = "{old.url}"\nmax_connections = {50 + number}\nrequest_timeout = {60 + number}'
+        own = f'url = "{old.url}"\nsharing = "caller"\nmax_connections = {50 + number}\nrequest_timeout = {60 + number}'
         return f'token = ["kept", "t{number}"]\n[upstreams.a]\n{own}\n[upstreams.b]\nurl = "{other.url}?n={number}"'
 
     async def work(client):
@@ -253,7 +259,7 @@ async def test_a_hundred_reloads_under_load_fail_no_call_and_leak_nothing(old, o
     process, done = serve(text(0)), False
     system, url = psutil.Process(process.pid), process.base + "/a/mcp"
     clients = [await Client(http, url, KEPT).initialize() for _ in range(4)]
-    clients += [await Modern(http, url, KEPT).discover(), Modern(http, url, KEPT, name="pooled")]
+    clients += [await Modern(http, url, KEPT).discover(), Modern(http, url, KEPT, name="pooled", nameless=True)]
     workers = [asyncio.create_task(work(client)) for client in clients]
     warm = await reload_from(0, 100)
     files = system.num_fds()

@@ -2,64 +2,27 @@
 
 import asyncio
 import json
-import os
 import signal
-from subprocess import PIPE
 
 import pytest
 
-from tests.support.client import ASKABLE, META, hello, notification, reason, request, retry, tool, until
-from tests.support.processes import COMMAND, terminate_until_gone
+from tests.command.front.stdio import modern, stdio
+from tests.support.client import (
+    after_the_refusals,
+    hello,
+    is_state_lost,
+    notification,
+    reason,
+    request,
+    retry,
+    tool,
+    until,
+)
+from tests.support.processes import terminate_until_gone
+
+__all__ = ["stdio"]
 
 pytestmark = pytest.mark.command
-
-
-def modern(message, revision="2026-07-28"):
-    meta = {META + "protocolVersion": revision, META + "clientCapabilities": ASKABLE}
-    return {**message, "params": {**message.get("params", {}), "_meta": meta}}
-
-
-class Stdio:
-    def __init__(self, process):
-        self.process = process
-
-    def send(self, *messages):
-        lines = [each if isinstance(each, bytes) else json.dumps(each).encode() for each in messages]
-        self.process.stdin.write(b"".join(line + b"\n" for line in lines))
-
-    async def next(self):
-        return json.loads(await asyncio.wait_for(self.process.stdout.readline(), 30))
-
-    async def ask(self, message):
-        self.send(message)
-        while "id" not in (received := await self.next()):
-            pass
-        return received
-
-    async def end(self):
-        """Its exit status, what else it has written, and its log."""
-        self.process.stdin.close()
-        rest, log = await asyncio.wait_for(self.process.communicate(), 30)
-        assert b"Traceback" not in log
-        return self.process.returncode, [json.loads(line) for line in rest.splitlines()], log.decode()
-
-
-@pytest.fixture
-async def stdio(tmp_path):
-    started = []
-
-    async def stdio(*args, **env):
-        options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "env": {**os.environ, "HOME": str(tmp_path), **env}}
-        started.append(
-            await asyncio.create_subprocess_exec(COMMAND, "stdio", *map(str, args), limit=1 << 24, **options)
-        )
-        return Stdio(started[-1])
-
-    yield stdio
-    for process in started:
-        if process.returncode is None:
-            process.kill()
-        await process.communicate()
 
 
 async def test_a_script_can_write_all_at_once_and_gets_only_messages(old, stdio, tmp_path):
@@ -84,7 +47,18 @@ async def test_it_starts_while_the_server_is_down_and_outlives_a_restart(old, st
     assert [(await client.ask(call))["result"]["count"] for _ in range(2)] == [1, 2]
     await old.stop()
     await old.start()
+    assert is_state_lost(await client.ask(call))
+    await after_the_refusals()
     assert (await client.ask(call))["result"]["count"] == 1
+
+
+async def test_a_restart_of_a_stateless_upstream_goes_unnoticed(old, stdio):
+    client = await stdio(old.url, "--stateless-upstream")
+    await client.ask(hello())
+    assert (await client.ask(tool("count")))["result"] == {"count": 1}
+    await old.stop()
+    await old.start()
+    assert (await client.ask(tool("count")))["result"] == {"count": 1}
 
 
 async def test_bad_lines_get_an_error_and_the_session_goes_on(old, stdio):

@@ -96,7 +96,7 @@ async def test_a_fault_shows_after_one_failed_request_and_goes_after_one_good_on
 
 
 async def test_it_shows_clients_of_every_kind(embed, old, http):
-    bridge = await embed()
+    bridge = await embed(sharing="caller")
     async with tab(bridge.base) as page:
         await expect(page.locator(".state")).to_have_text("Not tried yet")
         await fail_to_connect(old, bridge.client(), "locked-out", 401)
@@ -104,12 +104,12 @@ async def test_it_shows_clients_of_every_kind(embed, old, http):
 
         await (await bridge.session(name="moved")).result("count")
         await bridge.modern(name="stateless").result("count")
-        await (await bridge.modern(name="returning").discover()).result("count")
+        await bridge.modern(name="named", nameless=False).result("count")
         _stream, unmoved = await open_old(http, bridge.base)
         await unmoved.post(hello(name="unmoved"))
 
         await expect(page.locator(".state")).to_have_text("Works")
-        uses = {"moved": "/mcp", "stateless": "/mcp, no session", "returning": "/mcp, cookie", "unmoved": "/sse"}
+        uses = {"moved": "/mcp", "stateless": "/mcp, no session", "named": "/mcp/client/ID", "unmoved": "/sse"}
         for client, transport in uses.items():
             await expect(cell(page, client, "Uses").filter(has_text=re.compile(f"^{transport}$"))).to_have_count(1)
         await expect(cell(page, "moved", "State")).to_have_text("OK")

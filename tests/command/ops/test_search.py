@@ -66,7 +66,6 @@ asyncio.run(main())
     local = spawn(sys.executable, "-c", script)
     await old.next()
     async with tab(running.base) as page:
-        await expect(cell(page, "local", "Program")).to_have_text(re.compile(rf"python.* \({local.pid}\)"))
         await expect(cell(page, "local", "Now")).to_have_text("Here")
         await expect(cell(page, "dies", "Now")).to_have_text("Here")
         streams["dies"].cut()

@@ -1,6 +1,7 @@
 """An upstream that is a command."""
 
 import asyncio
+import base64
 import json
 import signal
 import subprocess
@@ -11,8 +12,7 @@ import psutil
 import pytest
 
 from bridge import Settings
-from tests.embedded.front.test_cookies import jwt
-from tests.support.client import Client, hello, reason, tool, until
+from tests.support.client import Client, after_the_refusals, hello, is_state_lost, reason, tool, until
 from tests.support.garbage import cycles
 from tests.support.processes import COMMAND
 
@@ -22,6 +22,11 @@ pytestmark = pytest.mark.command
 
 def alive(*pids):
     return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+
+
+def unsigned_token(**claims):
+    payload = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=")
+    return {"Authorization": f"Bearer e30.{payload}.x"}
 
 
 @pytest.fixture
@@ -109,9 +114,12 @@ async def test_probes_and_changed_credentials_start_no_process(serve, http):
 
 
 async def test_a_token_that_nobody_has_checked_does_not_join_its_subjects_conversation(serve):
-    client = await (await serve()).modern(jwt(iss="i", sub="a")).discover()
-    counts = [await client.ask(tool("count"), forged) for forged in ({}, jwt(iss="i", sub="a", forged=True))]
-    assert [each["result"]["count"] for each in counts] == [1, 1]
+    client = (await serve()).modern(unsigned_token(iss="i", sub="a"))
+    other = unsigned_token(iss="i", sub="a", forged=True)
+    assert (await client.result("count"))["count"] == 1
+    assert is_state_lost(await client.ask(tool("count"), other))
+    await after_the_refusals()
+    assert [(await client.ask(tool("count"), token))["result"]["count"] for token in (other, {})] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +157,8 @@ async def test_a_fault_fails_its_call_and_the_session_goes_on(serve, name, expec
     if name.startswith("exit") and habit == "parent":  # nothing ties it to a parent that has died by itself
         psutil.Process(detached).kill()
     assert (reason(error), words in error["error"]["message"]) == (expected, True)
+    if name != "large":  # which does not cost the process
+        await client.is_told_of_lost_state()
     assert (await client.result("count"))["count"] == 1
 
 
@@ -165,6 +175,7 @@ async def test_one_that_stops_reading_costs_a_timeout_and_no_memory(serve):
     errors = await asyncio.gather(*(client.ask(tool("echo", {"x": "y" * 1_000_000}, id)) for id in range(10)))
     assert {reason(error) for error in errors} == {"upstream_timeout"}
     await until(lambda: not alive(pid))
+    await client.is_told_of_lost_state()
     assert (await client.result("count"))["count"] == 1
 
 
