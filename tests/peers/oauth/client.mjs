@@ -1,11 +1,11 @@
-// A TypeScript client that knows only a URL: `node client.mjs MAJOR_VERSION URL REVISIONS SECONDS BROWSER...`.
-// It logs in, and calls a tool five times a second for SECONDS.
+// A TypeScript client that knows only a URL: `node client.mjs MAJOR_VERSION URL MODE SECONDS BROWSER...`.
+// It logs in, and calls a tool five times a second for SECONDS. MODE is "legacy", "auto" or a revision to pin.
 import { execFile } from "node:child_process";
 import { createServer } from "node:http";
 import { setTimeout } from "node:timers/promises";
 import { emit, sdk, v2 } from "../interop/sdk.mjs";
 
-const [url, revisions, seconds, program, ...words] = process.argv.slice(3);
+const [url, mode, seconds, program, ...words] = process.argv.slice(3);
 const { promise: cameBack, resolve } = Promise.withResolvers();
 const callback = createServer((request, response) => {
   resolve(new URL(request.url, "http://127.0.0.1").searchParams);
@@ -31,7 +31,7 @@ for (const name of ["ClientInformation", "Tokens", "CodeVerifier", "DiscoverySta
   authProvider[name[0].toLowerCase() + name.slice(1)] = () => kept[name];
 }
 
-const options = revisions === "auto" ? { versionNegotiation: { mode: "auto" } } : {};
+const options = v2 ? { versionNegotiation: { mode: { legacy: "legacy", auto: "auto" }[mode] ?? { pin: mode } } } : {};
 const newClient = () => new sdk.Client({ name: "typescript", version: "1" }, options);
 const newTransport = () => new sdk.StreamableHTTPClientTransport(new URL(url), { authProvider });
 const stranger = newTransport();
@@ -40,9 +40,10 @@ const answer = await cameBack;
 await stranger.finishAuth(v2 ? answer : answer.get("code"));
 
 const client = newClient();
-await client.connect(newTransport());
+const transport = newTransport();
+await client.connect(transport);
 for (const end = Date.now() + seconds * 1000; Date.now() < end; await setTimeout(200)) {
   emit("said", (await client.callTool({ name: "visit", arguments: {} })).content[0].text);
 }
-emit("done");
+emit("done", v2 ? client.getNegotiatedProtocolVersion() : transport.protocolVersion);
 process.exit(0);

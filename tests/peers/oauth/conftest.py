@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.client import until
+from tests.support.home import home
 from tests.support.issuer import Key
 from tests.support.processes import NODE_MODULES, free_port, peer_python, program, unavailable
 from tests.support.redis import store
 
-__all__ = ["store"]
+__all__ = ["home", "store"]
 
 HERE = Path(__file__).parent
 

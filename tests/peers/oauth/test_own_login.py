@@ -16,10 +16,7 @@ from aiohttp import web
 
 from tests.support.browser import chromium
 from tests.support.client import Client, Modern, hello, until
-from tests.support.home import home
 from tests.support.processes import COMMAND
-
-__all__ = ["home"]
 
 pytestmark = pytest.mark.node
 

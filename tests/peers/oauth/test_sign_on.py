@@ -15,17 +15,18 @@ import jwt
 import mcp
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from mcp.client.oauth import BrowserAuth
+from mcp.client.oauth import BrowserAuth, ServerSettings
 
 from tests.peers.oauth import person
 from tests.peers.oauth.conftest import HERE
-from tests.support.client import Client, hello, open_old, reason, request, retry, tool, until
+from tests.support.client import Client, hello, open_old, own_url, reason, request, retry, tool, until
 from tests.support.issuer import Key, bearer
 from tests.support.processes import COMMAND, free_port, program
 
 pytestmark = pytest.mark.node
 
 LIFETIME, SECONDS = 4, 12
+SESSION, MODERN = "2025-11-25", "2026-07-28"
 PUBLIC = "https://tools.test"
 
 
@@ -46,12 +47,20 @@ async def take_turns(port, replicas):
     return await asyncio.start_server(relay, "127.0.0.1", port)
 
 
-async def python_client(url, name, mode):
+def revision_in(mode):
+    return MODERN if mode == MODERN else SESSION
+
+
+async def python_client(url, name, mode, resource=None):
+    """At a URL of its own, this SDK must be told the `resource`. TypeScript's needs only the URL."""
+
     async def open_url(link):
         visits.append(asyncio.create_task(asyncio.to_thread(person.log_in, name, link)))
 
     said, visits = [], []
-    async with mcp.Client(url, mode=mode, auth=BrowserAuth("python", open_url=open_url)) as client:
+    auth = BrowserAuth("python", open_url=open_url, server_settings={url: ServerSettings(resource=resource)})
+    async with mcp.Client(url, mode=mode, auth=auth) as client:
+        assert client.protocol_version == revision_in(mode)
         end = time.monotonic() + SECONDS
         while time.monotonic() < end:
             said.append((await client.call_tool("visit")).content[0].text)
@@ -64,7 +73,7 @@ async def typescript_client(spawn, url, name, version, mode):
     browser = [sys.executable, HERE / "person.py", name]
     process = spawn(program("node"), HERE / "client.mjs", version, url, mode, SECONDS, *browser)
     await until(lambda: process.popen.poll() is not None, 90)
-    assert '["done",null]' in process.output, process.output
+    assert f'["done","{revision_in(mode)}"]' in process.output, process.output
     return [json.loads(line)[1] for line in process.output.splitlines() if line.startswith('["said"')]
 
 
@@ -82,10 +91,10 @@ async def test_real_clients_keep_their_state_through_refreshes_and_a_new_key(
         "ann": python_client(url, "ann", "legacy"),
         "bob": python_client(url, "bob", "auto"),
         "cy": typescript_client(spawn, url, "cy", 1, "legacy"),
-        "di": typescript_client(spawn, url, "di", 2, "legacy"),
+        "di": typescript_client(spawn, url, "di", 2, "auto"),
+        "ed": typescript_client(spawn, own_url(url), "ed", 2, MODERN),
+        "flo": python_client(own_url(url), "flo", MODERN, resource=url),
     }
-    if count == 1:  # it keeps no cookie, so it has its user's pool, which is one replica's
-        clients["ed"] = typescript_client(spawn, url, "ed", 2, "auto")
 
     async def rotate():
         await until(lambda: {each["who"] for each in issuer.grants("refresh_token")} == set(clients), 90)
@@ -96,6 +105,7 @@ async def test_real_clients_keep_their_state_through_refreshes_and_a_new_key(
         assert answers == [f"{name}@example.test {number + 1}" for number in range(len(answers))]
         last = [each for each in issuer.grants("refresh_token") if each["who"] == name][-1]
         assert jwt.get_unverified_header(last["access_token"])["kid"] == issuer.keys[0].id
+        assert jwt.decode(last["access_token"], options={"verify_signature": False})["aud"] == url
     shown = [each.output for each in replicas] + [repr(store.client.dump(key)) for key in store.client.scan_iter()]
     for each, path in itertools.product(replicas, ("/sessions", "/metrics")):
         shown.append(await (await http.get(each.base + path, headers=bearer("admin"))).text())
@@ -176,7 +186,7 @@ async def test_no_bad_token_gets_in_anywhere(real_issuer, guarded, id_token, old
     issuer, other_issuer = real_issuer(), real_issuer()
     bridge, of_login = await guarded(issuer), await id_token(issuer)
     good = {path: issuer.keys[0].sign(issuer.url, PUBLIC + path, email="a@example.test") for path in ("/mcp", "/sse")}
-    session, modern = await bridge.session(bearer(good["/mcp"])), bridge.modern()
+    session, modern = await bridge.session(bearer(good["/mcp"])), bridge.modern(discovers=False)
     stream, on_sse = await open_old(http, bridge.base, headers=bearer(good["/sse"]))
     await on_sse.post(hello())
     await stream.next()
@@ -190,6 +200,8 @@ async def test_no_bad_token_gets_in_anywhere(real_issuer, guarded, id_token, old
             lambda headers: modern.post(request("server/discover"), headers),
             lambda headers: modern.post(tool("echo"), headers),
             lambda headers: modern.post(request("subscriptions/listen", {"notifications": {}}), headers),
+            lambda headers: modern.send("DELETE", headers),
+            lambda headers: bridge.modern(nameless=True).post(request("server/discover"), headers),
         ],
         "/sse": [
             lambda headers: Client(http, bridge.base + "/sse").send("GET", headers),
@@ -217,7 +229,7 @@ async def test_no_bad_token_gets_in_anywhere(real_issuer, guarded, id_token, old
 
 
 @pytest.mark.parametrize("claim_header", [(), ("X-User: email",)])
-async def test_a_session_a_cookie_and_a_question_are_one_users(real_issuer, guarded, old, http, claim_header):
+async def test_a_session_a_clients_url_and_a_question_are_one_users(real_issuer, guarded, old, http, claim_header):
     issuer = real_issuer()
     bridge = await guarded(issuer, claim_header=claim_header)
 
@@ -229,10 +241,12 @@ async def test_a_session_a_cookie_and_a_question_are_one_users(real_issuer, guar
     stream, on_sse = await open_old(http, bridge.base, headers=of("ann", "/sse"))
     assert [(await on_sse.post(hello(), of(who, "/sse"))).status for who in ("bob", "ann")] == [404, 202]
     stream.cut()
-    with_cookie = await bridge.modern(of("ann")).discover()
-    counts = [await with_cookie.ask(tool("count"), of(who)) for who in ("ann", "bob", "ann")]
+    named = await bridge.modern(of("ann")).discover()
+    assert "result" in await named.ask(request("server/discover"), of("bob"))
+    counts = [await named.ask(tool("count"), of(who)) for who in ("ann", "bob", "ann")]
     assert [each["result"]["count"] for each in counts] == [1, 1, 2]
-    for client in (with_cookie, bridge.modern(of("ann"))):
+    pooled = (await guarded(issuer, claim_header=claim_header, sharing="caller")).modern(of("ann"))
+    for client in (named, pooled):
         asking = client.start(tool("ask"))
         peer, call = await old.next()
         await peer.send(id="q", method="roots/list")
