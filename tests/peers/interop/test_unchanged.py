@@ -36,7 +36,7 @@ def any_value(chance, depth):
 @pytest.mark.parametrize("stateless", [False, True], ids=["session", "stateless"])
 async def test_results_pass_as_they_are(old, embed, http, stateless):
     url = (await embed()).url
-    client = Modern(http, url) if stateless else await Client(http, url).initialize()
+    client = await (Modern(http, url).discover() if stateless else Client(http, url).initialize())
 
     async def body(method, result, surplus=b""):
         reply = client.start(request(method, {"name": "t"} if method != "resources/read" else {"uri": "a://b"}))

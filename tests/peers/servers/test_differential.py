@@ -139,12 +139,12 @@ async def test_parallel_calls_get_their_own_answers(name, spawn, bridge, http, t
         answers = [await direct.ask(call) for call in calls]
     assert len({str(answer["result"]["content"]) for answer in answers}) == len(calls)
 
-    # All at once: in a session, and on 2026-07-28 with a cookie and in the pool.
-    url = bridge(old_url).url
+    # All at once: in a session, and on 2026-07-28 at a client's own URL and in the pool.
+    url = bridge(old_url, "--sharing", "caller").url
     clients = CALLS * [
         (SESSION, await Client(http, url).initialize(revision=SESSION)),
         (MODERN, await Modern(http, url, capabilities={}).discover()),
-        (MODERN, Modern(http, url, capabilities={})),
+        (MODERN, Modern(http, url, capabilities={}, nameless=True)),
     ]
     got = await asyncio.gather(*(exchange(client, call) for (_, client), call in zip(clients, calls, strict=True)))
     assert got == [

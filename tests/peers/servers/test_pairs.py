@@ -7,14 +7,16 @@ from mcp.client.stdio import stdio_client
 
 from tests.peers.servers.talkative import CASES, TALKATIVE
 from tests.peers.servers.user import connected
+from tests.support.client import own_url
 from tests.support.processes import COMMAND
 
 pytestmark = [pytest.mark.servers, pytest.mark.filterwarnings("ignore:The logging capability is deprecated")]
 
-# Each with the client's mode, and the revision that it must come to.
+# Each with the client's mode, and the revision that it must come to before a server that keeps state.
 FRONTS = {
     "session": ("legacy", "2025-11-25"),
-    "stateless": ("auto", "2026-07-28"),
+    "negotiated": ("auto", "2025-11-25"),
+    "own URL": ("auto", "2026-07-28"),
     "sse": ("legacy", "2025-11-25"),
     "stdio": ("legacy", "2025-11-25"),
     "stateless on stdio": ("auto", "2026-07-28"),
@@ -53,7 +55,10 @@ async def test_the_answers_agree(sdk, mode, spawn, bridge, tmp_path):
 
     base = bridge(*upstream, cwd=tmp_path, env={"HOME": str(tmp_path)}).base
     for front, (client_mode, revision) in FRONTS.items():
-        transport = sse_client(base + "/sse") if front == "sse" else base + "/mcp"
+        if front == "negotiated" and "stateless" in mode:
+            revision = "2026-07-28"
+        url = own_url(base + "/mcp") if front == "own URL" else base + "/mcp"
+        transport = sse_client(base + "/sse") if front == "sse" else url
         async with connected(
             on_stdio(COMMAND, "stdio", *upstream) if "stdio" in front else transport, client_mode
         ) as user:

@@ -1,4 +1,4 @@
-"""A real server moves from HTTP+SSE to Streamable HTTP and back, under 50 clients and a bridge with no flag."""
+"""A real server moves from HTTP+SSE to Streamable HTTP and back, under 50 clients."""
 
 import asyncio
 import json
@@ -7,7 +7,19 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.support.client import Client, Modern, hello, notification, open_old, reason, request, tool, until
+from tests.support.client import (
+    Client,
+    Modern,
+    after_the_refusals,
+    hello,
+    is_state_lost,
+    notification,
+    open_old,
+    reason,
+    request,
+    tool,
+    until,
+)
 from tests.support.processes import COMMAND, free_port, peer_python
 
 pytestmark = pytest.mark.servers
@@ -29,7 +41,7 @@ async def note(tag: str, hang: bool) -> str:
 
 server.run(transport)
 """
-KINDS = {"listening": 8, "session": 8, "cookie": 7, "process": 7, "pool": 7, "sse": 7, "stdio": 3, "stateless stdio": 3}
+KINDS = {"listening": 8, "session": 8, "discovering": 7, "pinned": 7, "sse": 7, "stdio": 3, "stateless stdio": 3}
 
 
 class Duplex:
@@ -55,9 +67,9 @@ class Duplex:
 class Crowd(AsyncExitStack):
     """No client reconnects or tries again, so a session that ended would fail every later call."""
 
-    def __init__(self, http, bridge, server_url):
+    def __init__(self, http, bridge, stdio_args):
         super().__init__()
-        self.http, self.bridge, self.server_url = http, bridge, server_url
+        self.http, self.bridge, self.stdio_args = http, bridge, stdio_args
         self.streams, self.processes = [], []
 
     async def join(self, kind, name):
@@ -70,18 +82,14 @@ class Crowd(AsyncExitStack):
             stream, client = await open_old(self.http, self.bridge.base)
             self.streams.append(stream)
             return await Duplex(client.post, stream.next).open()
-        client = Modern(self.http, self.bridge.url, name=name)
+        client = Modern(self.http, self.bridge.url, name=name, nameless=kind == "nameless")
         if kind.endswith("stdio"):
             return await self.on_stdio(None if kind == "stdio" else client.meta)
-        if kind != "pool":
-            await client.discover()
-        if kind == "process":
-            del client.headers["Cookie"]
-        return client
+        return await client.discover() if kind == "discovering" else client
 
     async def on_stdio(self, meta):
         pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(COMMAND, "stdio", self.server_url, stdin=pipe, stdout=pipe)
+        process = await asyncio.create_subprocess_exec(COMMAND, "stdio", *self.stdio_args, stdin=pipe, stdout=pipe)
         self.processes.append(process)
         self.push_async_callback(process.communicate, b"")
 
@@ -99,8 +107,10 @@ class Crowd(AsyncExitStack):
         return {each["id"]: each["transport"] for each in listed["activeSessions"]}
 
 
-async def test_only_calls_in_flight_fail(spawn, bridge, http):
-    port, servers, tags = free_port(), [], []
+@pytest.mark.parametrize("keeps_state", [True, False], ids=["no flag", "--stateless-upstream"])
+async def test_no_client_has_to_reconnect(spawn, bridge, http, keeps_state):
+    """Calls in flight fail. Beyond that, each client is told once of its lost state, if the server may keep any."""
+    port, servers, tags, refused = free_port(), [], [], set()
 
     def start(transport):
         servers.append(spawn(peer_python("1.30.0"), "-c", SERVER, transport, port, port=port))
@@ -111,6 +121,9 @@ async def test_only_calls_in_flight_fail(spawn, bridge, http):
     async def note(name, step, hang=False):
         tags.append(tag := f"{name}, {step}")
         reply = await clients[name].ask(tool("note", {"tag": tag, "hang": hang}, id=len(tags) + 1))
+        if is_state_lost(reply):
+            refused.add(tag)
+            return "state_lost"
         return reason(reply) if "error" in reply else reply["result"]["content"][0]["text"].removeprefix(tag + " ")
 
     async def notes(names, step, hang=False):
@@ -121,9 +134,11 @@ async def test_only_calls_in_flight_fail(spawn, bridge, http):
         return told
 
     start("sse")
-    url = servers[0].base + "/sse"
-    async with Crowd(http, bridge(url), url) as crowd:
-        kinds = {f"{kind} {n}": kind for kind, count in KINDS.items() for n in range(count)}
+    args = [servers[0].base + "/sse", *([] if keeps_state else ["--stateless-upstream"])]
+    # A client of 2026-07-28 needs a URL of its own, unless the server keeps no state.
+    counts = {**KINDS, "pinned": 14} if keeps_state else {**KINDS, "nameless": 7}
+    async with Crowd(http, bridge(*args), args) as crowd:
+        kinds = {f"{kind} {n}": kind for kind, count in counts.items() for n in range(count)}
         clients = {name: await crowd.join(kind, name) for name, kind in kinds.items()}
         everyone = list(clients)
         # Of each kind, some have a call in flight, some call while the server is away, and the rest only afterwards.
@@ -131,7 +146,7 @@ async def test_only_calls_in_flight_fail(spawn, bridge, http):
         assert len(everyone) == 50
         assert await notes(everyone, "before") == {"on sse": everyone}
         sessions = await crowd.sessions()
-        assert Counter(sessions.values()) == {"streamable-http": 16, "cookie": 7, "process": 7, "sse": 7}
+        assert Counter(sessions.values()) == {"streamable-http": 16, "client-id": 7 + counts["pinned"], "sse": 7}
 
         for transport in ("streamable-http", "sse"):
             step = f"in flight before {transport}"
@@ -141,11 +156,16 @@ async def test_only_calls_in_flight_fail(spawn, bridge, http):
             assert await in_flight == {"upstream_lost": busy}
             waiting = asyncio.create_task(notes(early, f"waiting for {transport}"))
             await asyncio.to_thread(start, transport)
-            assert await waiting == {f"on {transport}": early}
+            assert await waiting == {"state_lost" if keeps_state else f"on {transport}": early}
+            if keeps_state:
+                await after_the_refusals()
+                untold = [name for name in everyone if name not in early]
+                assert await notes(everyone, f"first {transport}") == {"state_lost": untold, f"on {transport}": early}
+                await after_the_refusals()
             assert await notes(everyone, f"after {transport}") == {f"on {transport}": everyone}
 
             assert await crowd.sessions() == sessions
             assert not [each for each in crowd.streams if each.response.closed]
             assert not [each for each in crowd.processes if each.returncode is not None]
     assert [each.returncode for each in crowd.processes] == [0] * 6
-    assert runs() == Counter(set(tags))
+    assert runs() == Counter(set(tags) - refused)
