@@ -32,7 +32,19 @@ LAYERS = [
 ROOMS = ["base", "limits", "status", "link", "calls", "delivery", "translation", "clients", "mount"]
 # All that `core/` and `wire/` may import from outside themselves. Nothing here waits, or knows the time.
 PURE = {
-    *("abc", "ast", "base64", "binascii", "bisect", "codecs", "collections", "dataclasses", "enum", "fnmatch"),
+    *(
+        "abc",
+        "ast",
+        "base64",
+        "binascii",
+        "bisect",
+        "codecs",
+        "collections",
+        "contextlib",
+        "dataclasses",
+        "enum",
+        "fnmatch",
+    ),
     *("functools", "hashlib", "heapq"),
     *("hmac", "itertools", "json", "math", "msgspec", "random", "re", "secrets", "typing", "unicodedata"),
     *("urllib.parse", "yarl"),

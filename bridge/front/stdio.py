@@ -129,6 +129,8 @@ class Stdio:
             return
         version = rawjson.text(message.meta.get(stateless.VERSION))
         profile = stateless.validate(message, version)
+        if message.method == "server/discover" and profile.program.repeats_calls:
+            raise Failure("method_not_found", "this client gets a session. Send `initialize`.")
         self._join(exchange, profile)
         if message.method == "server/discover":
             await self._say(await sessionless.discover(exchange, profile))

@@ -7,6 +7,8 @@ from bridge.wire.message import Message
 
 
 class Program(NamedTuple):
+    # On 2026-07-28 it makes a call anew once its user has answered a question, so that the tool would run twice.
+    repeats_calls: bool = False
     # It reports an error for an event that has an id and no data.
     chokes_on_priming: bool = False
     # It cancels an elicitation whose schema has more than _FORM_MEMBERS, such as the `title` that Python servers write.
@@ -17,6 +19,7 @@ class Program(NamedTuple):
 
 _FORM_MEMBERS = ("$schema", "type", "properties", "required")
 _KNOWN = {
+    "@langchain/mcp-adapters": Program(repeats_calls=True),
     "claude-code": Program(hasty=True),
     "codex-mcp-client": Program(strict_about_forms=True, hasty=True),
     "ai-sdk-mcp-client": Program(chokes_on_priming=True),

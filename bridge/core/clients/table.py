@@ -151,8 +151,7 @@ class Clients:
             if successor is None or not successor._can_serve(client, self):
                 client.end(why, failure=failure)
                 continue
-            record = client.record()
-            record.epoch += 1
+            record = structs.replace(client.record(), epoch=client.epoch + 1)
             client.end(why, None, failure)
             with suppress(Failure):  # at --max-sessions
                 # The new settings may not let its credentials reach the new server.

@@ -19,8 +19,8 @@ function copyRow(label, text) {
     element("span", { class: "note accent", role: "status" }, view.copied?.text === text && view.copied.note));
 }
 
-/** What an error of "Ask the server" was about. It is not shown once that has changed. */
-const circumstances = ({ upstream, state, since }) => JSON.stringify([upstream, state, since]);
+/** What an error of "Ask the server" was about. It is not shown once the server works, or is another. */
+const circumstances = ({ upstream, state, since }) => JSON.stringify([upstream, state === "reachable" && since]);
 
 function toolCount({ tools, toolsTotal, toolsComplete }) {
   if (!tools) return "not listed yet";
