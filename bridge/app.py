@@ -9,6 +9,7 @@ from bridge.core.mount import Mount
 from bridge.front import mcp, oauth, old_clients
 from bridge.front.entry import Front, PlainServe, handler, plain_handler, probe_handler
 from bridge.front.guard import Guard
+from bridge.front.socket_users import SocketUsers
 from bridge.logs import server_logger
 from bridge.ops import health, listings, metrics, page, tools
 from bridge.runtime.bridge import Bridge
@@ -50,24 +51,29 @@ def routes(bridge: Bridge) -> web.Application:
     """For the bridge's present settings. aiohttp cannot change routes, so a reload makes them anew."""
     app = web.Application(handler_args=_SERVER_OPTIONS)
     app[BRIDGE] = bridge
+    users = SocketUsers()
     # An upstream that was removed still takes the answers that its last calls need.
     for mount in {mount.prefix: mount for mount in (*bridge.retired, *bridge.mounts.values())}.values():
-        _add_mount(app.router, bridge, mount)
-    guard = Guard(bridge.settings, ())
+        _add_mount(app.router, bridge, mount, users)
+    guard = Guard(bridge.settings, users)
     for path, probe in (("/health", health.health), ("/ready", health.ready), ("/ready/self", health.ready_itself)):
         app.router.add_get(path, probe_handler(guard, partial(probe, bridge)))
         app.router.add_options(path, probe_handler(guard, partial(probe, bridge)))
     app.router.add_options("/", probe_handler(guard, partial(health.ready_itself, bridge)))  # HAProxy's default check
-    for path, serve in (("/sessions", listings.sessions), ("/metrics", metrics.metrics)):
-        app.router.add_get(path, plain_handler(guard, partial(serve, bridge), admin=True))
+    operator = partial(guard.identify_operator, guarded=bridge.guarded)
+    app.router.add_get("/sessions", plain_handler(guard, partial(listings.sessions, bridge), operator))
+    # Prometheus runs as a user of its own, and the metrics hold no caller's words.
+    app.router.add_get(
+        "/metrics", plain_handler(guard, partial(metrics.metrics, bridge), partial(operator, any_user=True))
+    )
     app.router.add_get("/", plain_handler(guard, page.page))
     return app
 
 
-def _add_mount(router: web.UrlDispatcher, bridge: Bridge, mount: Mount) -> None:
+def _add_mount(router: web.UrlDispatcher, bridge: Bridge, mount: Mount, users: SocketUsers) -> None:
     client = bridge.client_of(mount)
     prefix = mount.prefix
-    guard = Guard(mount.settings, client.operator.names if client else ())
+    guard = Guard(mount.settings, users, client.operator.names if client else (), mount.status.left_out)
     streamable, sse = (
         oauth.Resource(mount.upstream, client, path, bridge.logins.verifier(mount.settings, path))
         for path in (prefix + "/mcp", prefix + "/sse")
@@ -83,7 +89,8 @@ def _add_mount(router: web.UrlDispatcher, bridge: Bridge, mount: Mount) -> None:
     router.add_route(
         "*", prefix + "/mcp" + mcp.CLIENT_PATH, handler(bridge, mount, guard, mcp.claim_with_id, streamable)
     )
-    router.add_get(prefix + "/tools", plain_handler(guard, partial(tools.tools, bridge, mount), admin=True))
+    operator = partial(guard.identify_operator, guarded=bridge.guarded)
+    router.add_get(prefix + "/tools", plain_handler(guard, partial(tools.tools, bridge, mount), operator))
 
     documents: dict[str, PlainServe] = {
         path + end: resource.metadata

@@ -34,6 +34,7 @@ REASONS: dict[str, tuple[int, int]] = {
     "no_metadata": (404, -31012),
     "upload_stalled": (408, -31013),
     "state_lost": (200, -31014),
+    "user_refused": (403, -31015),
     # The upstream's fault.
     "upstream_unreachable": (502, -31020),
     "upstream_untrusted": (502, -31021),

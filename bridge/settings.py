@@ -9,7 +9,7 @@ import msgspec
 from yarl import URL
 
 from bridge.errors import UsageError
-from bridge.values import check, is_loopback, split_header
+from bridge.values import check, is_loopback, keys_in, split_header
 
 T = TypeVar("T")
 
@@ -19,6 +19,11 @@ ROUTES = ("mcp", "sse", "messages", "health", "ready", "sessions", "tools", "met
 LOGIN_SETTINGS = (
     *("upstream_login", "upstream_token_url", "upstream_client_id", "upstream_client_secret", "upstream_scope"),
     "upstream_login_port",
+)
+# These are about the server at the top level, if there is one, and no table has them from it then.
+_OF_ONE_SERVER = (
+    *("upstream_header", "upstream_cert", "upstream_key", "messages_url", "env"),
+    *("allow_anyone", "stateless_upstream"),
 )
 _REPLICAS_DELAY = 8.0  # HAProxy's default health check takes 6 s to give up on a server
 
@@ -53,6 +58,9 @@ class Settings:
     )
 
     token: tuple[str, ...] = _setting(_NONE, "Guard", "A bearer token that clients must send.", own=True)
+    allow_anyone: bool = _setting(
+        False, "Guard", "Something else guards this upstream, so serve whoever comes.", own=True
+    )
     jwt_issuer: str | None = _setting(None, "Guard", "The OAuth issuer at which clients must log in.", own=True)
     jwt_audience: tuple[str, ...] = _setting(
         _NONE, "Guard", "An audience that their tokens may have. Default: the route's URL under --public-url.", own=True
@@ -63,10 +71,8 @@ class Settings:
     )
     allow_tool: tuple[str, ...] = _setting(_NONE, "Guard", "Offer only tools that match such a pattern.", own=True)
     deny_tool: tuple[str, ...] = _setting(_NONE, "Guard", "Hide the tools that match this pattern.", own=True)
-    admin_token: str | None = _setting(
-        None, "Guard", "Opens /sessions, /tools and /metrics to requests that are not local."
-    )
-    allow_origin: tuple[str, ...] = _setting(_NONE, "Guard", "A web origin that may use the bridge, beside loopback.")
+    admin_token: str | None = _setting(None, "Guard", "Opens /sessions, /tools and /metrics to whoever has it.")
+    allow_origin: tuple[str, ...] = _setting(_NONE, "Guard", "A web origin that may use the bridge, beside its own.")
     allow_host: tuple[str, ...] = _setting(_NONE, "Guard", "A Host that a loopback listener answers to.")
 
     upstream_transport: Literal["auto", "sse", "http"] = _setting(
@@ -191,6 +197,14 @@ class Settings:
         return bool(self.token or self.jwt_issuer)
 
     @property
+    def lends(self) -> bool:
+        """Whoever gets in acts with something of the operator's: a key, a login, or the right to run a command."""
+        url = URL(self.url or "", encoded=True)
+        return bool(
+            self.command or operators_headers(self) or self.upstream_cert or url.raw_query_string or keys_in(url)
+        )
+
+    @property
     def logs_in(self) -> bool:
         """To the upstream, by OAuth."""
         return bool(self.upstream_login or self.upstream_token_url)
@@ -206,10 +220,7 @@ class Settings:
     def by_upstream(self) -> dict[str, "Settings"]:
         """The settings in force for each upstream. The one at the top level has the name ""."""
         found = {"": self} if self.url or self.command else {}
-        its_own: dict[str, Any] = {"env": (), "cwd": None} if self.command else {}  # that command's keys are no other's
-        if self.url or self.command:  # what is said of that server says nothing of another
-            its_own["stateless_upstream"] = False
-        its_own.update({name: getattr(Settings, name) for name in LOGIN_SETTINGS})
+        its_own = {name: getattr(Settings, name) for name in not_inherited(self.url, self.command)}
         for name, own in self.upstreams.items():
             if not re.fullmatch(NAME, name) or name in ROUTES:
                 problem = (
@@ -227,16 +238,30 @@ class Settings:
             )
         if "" not in found and (stray := [name for name in LOGIN_SETTINGS if getattr(self, name)]):
             raise UsageError(f"{stray[0]} is for one server, so it must stand in that server's table")
+        any_guarded = any(each.guarded for each in found.values())
         for name, each in found.items():
-            if conflict := _conflict_in_guard(each) or conflict_in_login(each):
+            if conflict := _open_to_all(each, any_guarded) or _conflict_in_guard(each) or conflict_in_login(each):
                 raise UsageError(f"the upstream {self.label_of(name)} {conflict}")
         return found
 
 
+def not_inherited(url: object, command: object) -> tuple[str, ...]:
+    """The settings that no table has from a top level with that `url` and that `command`."""
+    return LOGIN_SETTINGS + (_OF_ONE_SERVER if url or command else ()) + (("cwd",) if command else ())
+
+
+def _open_to_all(settings: Settings, any_guarded: bool) -> str | None:
+    if settings.guarded or settings.allow_anyone or not is_exposed(settings) or not (settings.lends or any_guarded):
+        return None
+    if settings.lends:
+        what = "run its command" if settings.command else "use it with the bridge's credentials"
+    else:
+        what = "use it, though other upstreams check their clients"
+    ways = "set --token or --jwt-issuer, or --allow-anyone if something else guards it"
+    return f"would let anyone who reaches the bridge {what}: {ways}."
+
+
 def _conflict_in_guard(settings: Settings) -> str | None:
-    if not settings.guarded and is_exposed(settings) and (settings.command or settings.logs_in):
-        what = "is a command, which checks nobody's credentials" if settings.command else "has the bridge's own login"
-        return f"{what}, and other machines can reach the bridge. Set --token or --jwt-issuer."
     if not settings.jwt_issuer:
         idle = settings.jwt_audience or settings.jwt_scope or settings.claim_header
         return "has --jwt-audience, --jwt-scope or --claim-header, which need --jwt-issuer" if idle else None

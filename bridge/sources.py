@@ -13,7 +13,7 @@ import msgspec
 
 from bridge import places
 from bridge.errors import UsageError
-from bridge.settings import LOGIN_SETTINGS, Settings
+from bridge.settings import Settings, not_inherited
 from bridge.values import check, parse_size
 
 PREFIX = "MCPBRIDGE_"
@@ -59,7 +59,7 @@ def load_one(
 
     values = _overlaid(read("", top), given)
     if name:
-        private = (*LOGIN_SETTINGS, *(("env", "cwd") if "command" in values else ()))
+        private = not_inherited(values.get("url"), values.get("command"))
         inherited = {key: content for key, content in values.items() if key not in private}
         values = _overlaid(_overlaid(inherited, from_flags), read(f"upstreams.{name}.", tables[name]))
         values["deny_tool"] = tuple(dict.fromkeys(inherited.get("deny_tool", ()) + values.get("deny_tool", ())))

@@ -24,6 +24,7 @@ _UNITS = {
     "gib": 1 << 30,
 }
 _SCOPES = r" *[!#-\[\]-~][ !#-\[\]-~]*"  # one, or several with spaces between them
+_KEY_IN_PATH = re.compile(r"(?<=[^/]/)[^/]{16,}")
 _HEADER_NAME = r"[\w!#$%&'*+.^`|~-]+"
 
 
@@ -119,6 +120,16 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def keys_in(url: URL) -> list[str]:
+    """The parts of its path that may be a key. Some services give each customer a URL of their own."""
+    return _KEY_IN_PATH.findall("." + url.raw_path)
+
+
+def masked_address(address: str) -> str:
+    """For a URL without a query."""
+    return _KEY_IN_PATH.sub("***", address)
 
 
 def split_header(line: str) -> tuple[str, str]:

@@ -16,13 +16,13 @@ from bridge.auth.vault import Vault
 from bridge.core.base.upstream import Upstream
 from bridge.errors import Failure
 from bridge.logs import log
-from bridge.shell import command_line
 from bridge.wire import challenges
 
 # A login or logout elsewhere is noticed within this time, or at the next refusal.
 _READ_SECONDS = 1.0
 _FOR_GOOD = ("invalid_grant", "invalid_client", "unauthorized_client")
 _MAX_SCOPES = 100
+_LOG_IN = "Run `mcp-sse-bridge login` with its URL, or the name of its table."
 
 
 class StoredLogin(Source):
@@ -30,7 +30,7 @@ class StoredLogin(Source):
 
     def __init__(self, upstream: Upstream) -> None:
         super().__init__(upstream)
-        self.advice = f"Run `mcp-sse-bridge login {command_line(upstream.shown)}`."
+        self.advice = f"Run `mcp-sse-bridge login {upstream.name}`." if upstream.name else _LOG_IN
         self._vault = Vault(upstream.url)
         self._read_at = -math.inf
 

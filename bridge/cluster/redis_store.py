@@ -200,6 +200,15 @@ class RedisStore(Store):
         self._backlog.add(client, "forget" if client.closed else "save")
         self._write_later()
 
+    async def server_name(self, key: str) -> str:
+        with suppress(Failure):
+            return "" if self.problem else str((await self._run("server_name", key)).decode())
+        return ""
+
+    async def remember_server_name(self, key: str, name: str) -> None:
+        with suppress(Failure):
+            await self._run("server_name", key, name.encode(errors="replace"))
+
     def known_owner(self, key: str) -> Peer | None:
         peer = self._live.get(self._owners.get(key, ""))
         return peer if peer and not peer.draining else None

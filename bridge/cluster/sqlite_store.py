@@ -1,11 +1,13 @@
 """The embedded store: session records in a SQLite file, so that a lone bridge's sessions outlive its restarts.
 
-The note that a client's own ID has called a tool is a row too, with no server and no record.
+The note that a client's own ID has called a tool is a row too, with no server and no record. So is what a server calls
+itself, with that name for its record.
 """
 
 import asyncio
 import errno
 import hashlib
+import math
 import sqlite3
 import time
 from collections.abc import Callable, Iterable
@@ -112,6 +114,17 @@ class SqliteStore(Store):
         except (msgspec.DecodeError, TypeError, ValueError):
             return None
         return record if record.version == RECORD_VERSION else None
+
+    async def server_name(self, key: str) -> str:
+        query = "SELECT record FROM sessions WHERE key = ?"
+        with suppress(*_UNUSABLE):
+            for (name,) in await self._run(lambda file: file.execute(query, [key]).fetchall()):
+                return bytes(name).decode()
+        return ""
+
+    async def remember_server_name(self, key: str, name: str) -> None:
+        with suppress(*_UNUSABLE):
+            await self._run(partial(_store, [(key, "", 0, math.inf, name.encode(errors="replace"))], []))
 
     async def claim(self, key: str, record: Record, settings: Settings) -> bool:
         with suppress(*_UNUSABLE):  # the row of an earlier client with this ID may have a later epoch

@@ -1,7 +1,7 @@
 -- Everything that must be atomic. ARGV is the action, this replica's id, and the action's arguments.
 local action, me = ARGV[1], ARGV[2]
 local prefix = KEYS[1] or 'mcpbridge:' -- in a Cluster it has a hash tag
-local leases, replicas = prefix .. 'leases', prefix .. 'replicas'
+local leases, replicas, servers = prefix .. 'leases', prefix .. 'replicas', prefix .. 'servers'
 local generation, settling, replaced = prefix .. 'generation', prefix .. 'settling', prefix .. 'replaced'
 local VERSION, DAY = 1, 86400000
 
@@ -100,6 +100,12 @@ elseif action == 'save' then
   if ARGV[6] ~= '' then
     redis.call('SET', use(ARGV[6]), 1, 'PX', ARGV[7])
   end
+
+elseif action == 'server_name' then
+  if ARGV[4] then
+    redis.call('HSET', servers, ARGV[3], ARGV[4])
+  end
+  return redis.call('HGET', servers, ARGV[3]) or ''
 
 elseif action == 'used' then
   return redis.call('EXISTS', use(ARGV[3]))

@@ -77,6 +77,13 @@ class Store:
         if done:
             done()
 
+    async def server_name(self, key: str) -> str:
+        """Empty if it is not known."""
+        return ""
+
+    async def remember_server_name(self, key: str, name: str) -> None:
+        pass
+
     def known_owner(self, key: str) -> Peer | None:
         return None
 

@@ -82,12 +82,11 @@ async def check_all(settings: Settings, as_json: bool) -> bool:
 async def _check(settings: Settings, name: str = "", *, quiet: bool, with_command: bool = True) -> Report:
     # The question is whether the server needs a bridge, so one that has left HTTP+SSE fails unless that is expected.
     transport: Literal["sse", "http"] = "http" if settings.upstream_transport == "http" else "sse"
-    own = replace(settings, upstreams={}, store="memory", upstream_transport=transport)
-    own = own if own.guarded else replace(own, token=("unused",))  # it opens no port, so it needs no guard
+    own = replace(settings, upstreams={}, store="memory", upstream_transport=transport, allow_anyone=True)
     bridge = Bridge(replace(own, request_timeout=settings.connect_timeout, allow_tool=(), deny_tool=()))
     mount = bridge.mounts[""]
     server = bridge.servers[mount.upstream]
-    report: Report = {"url": mount.upstream.shown, "ok": False}
+    report: Report = {"url": mount.upstream.address, "ok": False}
     await bridge.start()
     try:
         with borrowed(bridge.driver, mount) as pooled:
@@ -122,7 +121,7 @@ async def _examine(bridge: Bridge, conversation: Conversation, server: Server, r
     except Failure as failure:
         cause = health.cause_of(failure, opened="endpoint" in report or "revision" in report)
         known = server.transport != "sse" and server.dialer.status.health.cause
-        report.update(await diagnose(server, failure, known or cause))
+        report.update(await diagnose(server, failure, known or cause, whole=True))
     if client and client.tokens and report["ok"]:
         report["login"] = "as a person" if client.upstream.settings.upstream_login else "as a machine"
     elif client is None or client.tokens or client.upstream.settings.jwt_issuer:
@@ -201,7 +200,7 @@ def _describe(greeting: Greeting, report: Report) -> None:
 def _command(client: UpstreamClient, settings: Settings, *, single: bool) -> str:
     upstream = client.upstream
     defaults = Settings()
-    words = ["mcp-sse-bridge", upstream.shown + ("?YOUR_QUERY" if upstream.url.query_string else "")]
+    words = ["mcp-sse-bridge", upstream.address + ("?YOUR_QUERY" if upstream.url.query_string else "")]
     for name, _ in client.operator.headers:
         words += "--upstream-header", f"{name}: YOUR_VALUE"
     if settings.upstream_token_url:
@@ -213,7 +212,7 @@ def _command(client: UpstreamClient, settings: Settings, *, single: bool) -> str
         words += "--messages-url", str(URL(settings.messages_url).with_user(None).with_query(None))
     if settings.public_base:
         words += "--public-url", settings.public_base
-    if settings.public_base and settings.logs_in and not settings.guarded:
+    if settings.public_base and settings.lends and not settings.guarded:
         words += "--token", "YOUR_TOKEN"
     for name in _REPEATED:
         if (content := getattr(settings, name)) != getattr(defaults, name):

@@ -13,11 +13,15 @@ from bridge.runtime.bridge import Bridge, borrowed
 from bridge.upstream import discovery
 from bridge.upstream.client import UpstreamClient
 from bridge.upstream.server import Server
+from bridge.values import masked_address
 from bridge.wire import scrub, urls
 
 
-async def diagnose(server: Server, failure: Failure, cause: str) -> dict[str, str]:
-    """The cause, the error and the fix. `cause` is what the failure alone suggests, and requests may better it."""
+async def diagnose(server: Server, failure: Failure, cause: str, *, whole: bool = False) -> dict[str, str]:
+    """The cause, the error and the fix. `cause` is what the failure alone suggests, and requests may better it.
+
+    Only with `whole` does the fix show what may be a key in a URL.
+    """
     upstream = server.dialer.upstream
     found = None
     if cause in ("buffering_proxy", "wrong_path") and not await server.reachable():
@@ -25,12 +29,12 @@ async def diagnose(server: Server, failure: Failure, cause: str) -> dict[str, st
     elif cause in ("buffering_proxy", "wrong_path") and server.client and server.transport == "sse":
         found = await streamable_url(server.client, beside=cause == "wrong_path")
         cause = "streamable_http" if found else cause
-    fix = health.fix_for(cause, failure, upstream.url, found)
+    fix = health.fix_for(cause, failure, upstream.url, found, str if whole else masked_address)
     return {"cause": cause, "error": str(failure).removesuffix(upstream.advice).removesuffix(fix).strip(), "fix": fix}
 
 
 async def streamable_url(client: UpstreamClient, *, beside: bool, name: str | None = None) -> URL | None:
-    """Where the server speaks Streamable HTTP: at its own URL, or `beside` its /sse. It is safe to print."""
+    """Where the server speaks Streamable HTTP: at its own URL, or `beside` its /sse."""
     own = client.upstream.url
     for url in filter(None, (own, urls.mcp_beside(own) if beside else None)):
         if await discovery.speaks_streamable_http(client, url, name):

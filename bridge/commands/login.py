@@ -41,7 +41,7 @@ async def login(settings: Settings, table: tuple[Path, str] | None) -> bool:
         return False
     _say("The server accepts the login.")
     if not table:
-        url = command_line(upstream.shown)
+        url = command_line(upstream.address)
         _say(f"`mcp-sse-bridge stdio {url}` uses it, and so does `mcp-sse-bridge {url} --upstream-login`.")
     return True
 
@@ -122,7 +122,7 @@ def _use_login(path: Path, name: str) -> None:
         file = File(path, is_toml=True)
         own = {**file.content, **file.content["upstreams"][name]}
         exposed = own.get("public_url") or own.get("allow_host") or not is_loopback(str(own.get("host", "localhost")))
-        if exposed and not (own.get("token") or own.get("jwt_issuer")):
+        if exposed and not (own.get("token") or own.get("jwt_issuer") or own.get("allow_anyone")):
             raise UsageError("other machines can reach that bridge, and it will start only with token or jwt_issuer")
         file.replace(file.edited({("upstreams", name, "upstream_login"): True})[0])
     except UsageError as error:

@@ -11,7 +11,7 @@ from bridge.core.mount import Mount
 from bridge.errors import UsageError
 from bridge.logs import log
 from bridge.runtime.bridge import Bridge
-from bridge.settings import Settings, changed, is_exposed
+from bridge.settings import Settings, changed, not_inherited
 from bridge.tasks import Tasks
 
 _GATHER_SECONDS = 0.1
@@ -57,7 +57,7 @@ class Reloader:
         logs.configure(settings.log_level, settings.log_format)
         if waiting:
             log.warning("these settings change only at a restart", settings=", ".join(waiting))
-        warn_if_open(bridge)
+        say_what_tables_lack(settings)
         for mount in retired:
             self._tasks.spawn(self._drain(mount))
         log.info("reloaded", upstreams=len(bridge.mounts), draining=len(retired))
@@ -74,14 +74,10 @@ class Reloader:
         log.info("upstream drained", upstream=mount.upstream.label)
 
 
-def warn_if_open(bridge: Bridge) -> None:
-    for mount in bridge.mounts.values():
-        settings = mount.settings
-        upstream = mount.upstream
-        client = bridge.client_of(mount)
-        lends = client and (client.operator.names or upstream.url.query_string or settings.upstream_cert)
-        if is_exposed(settings) and lends and not settings.guarded:
-            log.warning(
-                "anyone who can reach this port can use the upstream with the bridge's credentials: set --token",
-                upstream=upstream.label,
-            )
+def say_what_tables_lack(settings: Settings) -> None:
+    """Most settings at the top level hold for every table, so a reader may expect these to."""
+    private = [name for name in not_inherited(settings.url, settings.command) if getattr(settings, name)]
+    for upstream, table in settings.upstreams.items():
+        if lacking := [name for name in private if name not in table]:
+            text = "these settings are only for the upstream at the top level. Repeat any that this table needs"
+            log.info(text, upstream=upstream, settings=", ".join(lacking))

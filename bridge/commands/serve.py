@@ -17,7 +17,7 @@ from bridge.app import BRIDGE, create_app
 from bridge.commands import port
 from bridge.commands.diagnosis import try_once
 from bridge.commands.listener import Listener
-from bridge.commands.reload import Reloader, warn_if_open
+from bridge.commands.reload import Reloader, say_what_tables_lack
 from bridge.commands.signals import catch_signals
 from bridge.logs import log
 from bridge.runtime.bridge import Bridge
@@ -83,7 +83,7 @@ async def _serve(
     bridge = app[BRIDGE]
     tasks = Tasks()
     file_limit = _raise_file_limit(settings.max_connections)
-    warn_if_open(bridge)
+    say_what_tables_lack(settings)
     runner = web.AppRunner(app, shutdown_timeout=1)
     await runner.setup()
     try:

@@ -24,6 +24,7 @@ from bridge.wire.stateless import CLIENT_INFO, version_in
 # Checks a request's form, and says what it needs.
 Front = Callable[[HttpExchange], Awaitable[Claim]]
 PlainServe = Callable[[web.Request, Caller], Awaitable[web.Response]]
+Identify = Callable[[web.Request], Awaitable[Caller]]
 
 _GREETINGS = ("initialize", "server/discover")
 
@@ -64,6 +65,8 @@ def handler(bridge: Bridge, mount: Mount, guard: Guard, front: Front, resource: 
             guard.check_place(request)
             if request.method == "OPTIONS":
                 return cors.preflight(request)
+            if guard.serves_only_its_user:
+                await guard.check_user(request)
             user = None
             if verifier:
                 token = bearer_token(request)
@@ -111,15 +114,15 @@ def _client(mount: Mount, request: web.Request, exchange: HttpExchange | None) -
     return clients.named(name or request.headers.get("User-Agent", "")[:100].encode(errors="replace").decode())
 
 
-def plain_handler(guard: Guard, serve: PlainServe, *, admin: bool = False) -> Handler:
-    """For the routes that carry no MCP."""
+def plain_handler(guard: Guard, serve: PlainServe, identify: Identify | None = None) -> Handler:
+    """For the routes that carry no MCP. With `identify`, only an operator gets in."""
 
     async def handle(request: web.Request) -> web.Response:
         try:
             guard.check_place(request)
             if request.method == "OPTIONS":
                 return cors.preflight(request)
-            response = await serve(request, guard.identify_operator(request) if admin else Caller())
+            response = await serve(request, await identify(request) if identify else Caller())
         except Failure as failure:
             response = writer.failed(failure.bare())
         cors.add_headers(request, response)

@@ -2,7 +2,7 @@
 
 import hmac
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
 from aiohttp import hdrs, web
@@ -10,9 +10,11 @@ from multidict import CIMultiDictProxy, istr
 from yarl import URL
 
 from bridge.core.base.caller import AUTH_HEADERS, NO_CREDENTIALS, Caller, Credentials, Headers, Principal, User
+from bridge.core.base.process import ignore
 from bridge.cors import ALLOWED_ORIGIN
 from bridge.errors import Failure
-from bridge.front import oauth
+from bridge.front import oauth, own_headers
+from bridge.front.socket_users import SocketUsers, Whose
 from bridge.settings import Settings
 from bridge.values import is_loopback
 from bridge.wire import scrub, urls
@@ -27,10 +29,23 @@ _MAX_LOGGED = 200
 
 
 class Guard:
-    """One for each upstream, and one for the routes of the process. It keeps nothing about a caller."""
+    """One for each upstream, and one for the routes of the process. It keeps nothing about a caller.
 
-    def __init__(self, settings: Settings, operators_headers: Container[str]) -> None:
+    `left_out` hears of a client's own headers that must not be passed on.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        users: SocketUsers,
+        operators_headers: Container[str] = (),
+        left_out: Callable[[Headers], None] = ignore,
+    ) -> None:
         self._settings = settings
+        self._users = users
+        self._left_out = left_out
+        # An exposed bridge in this state does not start.
+        self.serves_only_its_user = settings.lends and not (settings.guarded or settings.allow_anyone)
         self._origins = {_origin(origin) or origin for origin in settings.allow_origin}
         self._hosts = {
             host_in(host) for host in (*settings.allow_host, settings.public_url, settings.advertise) if host
@@ -50,6 +65,12 @@ class Guard:
         self._traced = [name for name in _TRACE_HEADERS if name not in operators_headers and name not in names]
         self._forwards_query = settings.forward_query and forwards
         self._own_parameters = ("sessionId", "access_token") if settings.jwt_issuer else ("sessionId",)
+        taken = (*names, *settings.caller_header, *settings.claims_by_header)
+        self._own_headers = own_headers.OwnHeaders({name.lower() for name in taken})
+        # A header could misuse the trust that the server has in the bridge, or be a gateway's secret.
+        trusted = settings.lends or settings.guarded or not settings.forward_auth
+        behind_gateway = settings.public_url or settings.caller_header
+        self._passes_headers = not (trusted or behind_gateway or settings.sharing in ("all", "single"))
 
     def check_place(self, request: web.Request) -> None:
         """Keeps out foreign web pages, also those that point their own name at this machine."""
@@ -63,12 +84,19 @@ class Guard:
     def check_origin(self, request: web.Request) -> None:
         origin = request.headers.get(hdrs.ORIGIN)
         if origin is not None:
-            if not self._allows(origin):
+            if not self._allows(origin, request):
                 raise Failure("origin_refused", "this Origin is not allowed. Add it with --allow-origin.")
             request[ALLOWED_ORIGIN] = origin
         elif request.headers.get(_FETCH_SITE) in _FOREIGN and request.path != "/":
             # An image or a link sends no Origin. Only the status page may be linked to.
             raise Failure("origin_refused", "a page on another origin may not load this without CORS.")
+
+    async def check_user(self, request: web.Request) -> None:
+        whose = Whose.UNKNOWN if self._own_headers.of(request.headers)[1] else await self._users.of(request)
+        if whose is not Whose.OURS:
+            why = "this request is another's" if whose is Whose.ANOTHERS else "it cannot tell whose this request is"
+            text = f"the bridge lends its credentials or its command only to the user who runs it, and {why}"
+            raise Failure("user_refused", f"{text}: set --token, or --allow-anyone to serve everyone.")
 
     def identify(self, request: web.Request, user: User | None = None) -> Caller:
         """Under --jwt-issuer, `user` is who its token has been found to be."""
@@ -82,7 +110,12 @@ class Guard:
         if settings.caller_header:
             named = tuple(",".join(content for _, content in _pick(headers, [name])) for name in settings.caller_header)
             binding += named if any(named) else ()
-        credentials = self._credentials(request, user.headers if user else ())
+        own, proxied = self._own_headers.of(headers)
+        if own and (proxied or not self._passes_headers):
+            if not settings.command:  # which gets no header anyway
+                self._left_out(own)
+            own = ()
+        credentials = self._credentials(request, user.headers if user else (), own)
         principal = Principal(binding, credentials.headers, credentials.query, token)
         if settings.command and credentials:
             # A command never sees them, so they only tell callers apart, and nothing in them may be believed.
@@ -91,7 +124,7 @@ class Guard:
         expires = user.expires if user else math.inf
         subject = user.subject[:_MAX_LOGGED] if user else ""
         logged = self._logged(request) if settings.log_header else ()
-        local = self._is_local(request)
+        local = self._may_be_local and not proxied
         return Caller(principal, credentials, request.remote or "", local, expires, subject, logged)
 
     def stranger(self, request: web.Request) -> Caller:
@@ -102,26 +135,35 @@ class Guard:
         found = ((name.lower(), ",".join(request.headers.getall(name, ()))) for name in self._settings.log_header)
         return tuple((name, scrub.printable(content[:_MAX_LOGGED])) for name, content in found if content)
 
-    def identify_operator(self, request: web.Request) -> Caller:
+    async def identify_operator(self, request: web.Request, *, guarded: bool, any_user: bool = False) -> Caller:
+        """If the bridge is `guarded`, a request that looks local may be a stranger's, through a proxy."""
         token = self._settings.admin_token
         if token and _bearer(request, [token]):
             return Caller(Principal((token,)))
-        if not self._is_local(request):
-            _refuse(request, "the admin token (--admin-token), since it is not local", adminTokenSet=bool(token))
+        if guarded or not self._is_local(request) or not (any_user or await self._users.of(request) is Whose.OURS):
+            _refuse(request, "the admin token (--admin-token)", adminTokenSet=bool(token))
         credentials = NO_CREDENTIALS if self._settings.command else self._credentials(request)
-        return Caller(Principal((), credentials.headers, credentials.query), credentials, local=True)
+        return Caller(
+            Principal((), credentials.headers, credentials.query),
+            Credentials(credentials.headers, credentials.query),
+            local=True,
+        )
 
-    def _allows(self, origin: str) -> bool:
+    def _allows(self, origin: str, request: web.Request) -> bool:
         normal = _origin(origin)
-        listed = "*" in self._origins or (normal or origin) in self._origins
+        if "*" in self._origins or (normal or origin) in self._origins:
+            return origin.isascii()
+        # The port is the one that the browser asked for, which a container may have mapped to another.
+        asked = _origin(f"{request.scheme}://{request.headers.get(hdrs.HOST, '')}")
         host = host_in(normal)
-        return origin.isascii() and (listed or is_loopback(host) or host.endswith(".localhost"))
+        if not (origin.isascii() and asked and (is_loopback(host) or host.endswith(".localhost"))):
+            return False
+        return is_loopback(host_in(asked)) and URL(normal).with_host("localhost") == URL(asked).with_host("localhost")
 
     def _is_local(self, request: web.Request) -> bool:
-        headers = request.headers
-        return self._may_be_local and hdrs.FORWARDED not in headers and hdrs.X_FORWARDED_FOR not in headers
+        return self._may_be_local and not self._own_headers.of(request.headers)[1]
 
-    def _credentials(self, request: web.Request, claimed: Headers = ()) -> Credentials:
+    def _credentials(self, request: web.Request, claimed: Headers = (), own: Headers = ()) -> Credentials:
         headers = request.headers
         query = request.rel_url.raw_query_string if self._forwards_query else ""
         if query:
@@ -133,15 +175,16 @@ class Guard:
             trace = _pick(headers, self._traced)
         elif _BAGGAGE in headers and "baggage" in self._traced:  # unlike tracestate, it has a meaning alone
             trace = _pick(headers, ["baggage"])
-        return Credentials(forwarded, query, trace) if forwarded or query or trace else NO_CREDENTIALS
+        if not (forwarded or query or trace or own):
+            return NO_CREDENTIALS
+        own_headers.check(forwarded + trace + own)
+        return Credentials(forwarded, query, trace, own)
 
 
 def _pick(headers: CIMultiDictProxy[str], names: Iterable[str]) -> Headers:
     picked: Headers = ()
     for name in names:
         for content in headers.getall(name, ()):
-            if not content.isprintable():
-                raise Failure("invalid_request", f"the {name} header holds characters that cannot be passed on")
             picked += ((name, content),)
     return picked
 

@@ -25,17 +25,16 @@ Row = dict[str, Any]
 DEFAULT_LIMIT = 1000
 _MAX_SEARCH = 200
 _PACE = 250  # items between two turns of the loop, so that a long list holds up no call
-_WITHHELD = "the server's words need --admin-token"
 
 
-async def sessions(bridge: Bridge, request: web.Request, operator: Caller) -> web.Response:
+async def sessions(bridge: Bridge, request: web.Request, _: Caller) -> web.Response:
     limit = request.query.get("limit", str(DEFAULT_LIMIT))
     search = request.query.get("q", "")
     if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
         raise Failure("invalid_params", "limit must be a whole number")
     if len(search) > _MAX_SEARCH:
         raise Failure("invalid_params", f"q may have {_MAX_SEARCH} characters at most")
-    listing = _Listing(bridge, search, int(limit), has_admin_token=bool(operator.principal.binding))
+    listing = _Listing(bridge, search, int(limit))
     return web.json_response(await listing.make(), headers={"Cache-Control": "no-store"})
 
 
@@ -48,14 +47,12 @@ async def _paced(items: Sequence[T]) -> AsyncIterator[Sequence[T]]:
 class _Listing:
     """One answer. Each list holds the latest `limit` of what matches, and `counts` says how many there are."""
 
-    def __init__(self, bridge: Bridge, search: str, limit: int, *, has_admin_token: bool) -> None:
+    def __init__(self, bridge: Bridge, search: str, limit: int) -> None:
         self._bridge = bridge
         self._clock = bridge.process.clock
         self._mounts = bridge.all_mounts
         self._words = search.casefold().split()
         self._limit = limit
-        self._has_admin_token = has_admin_token
-        self._guarded = {mount.upstream.label for mount in self._mounts if mount.settings.guarded}
         self._counts: dict[str, dict[str, int]] = {}
         # What the sessions show of their programs, by upstream.
         self._presence: dict[tuple[str, ClientKey], Presence] = {}
@@ -75,10 +72,6 @@ class _Listing:
             "clients": clients,
             "failures": [*map(self._failure, failures[: self._limit])],
             "counts": self._counts,
-            "words": {
-                "withheld": bool(self._guarded) and not self._has_admin_token,
-                "adminTokenSet": bool(bridge.settings.admin_token),
-            },
             "upstreams": described,
             "store": {"problem": bridge.store.problem or None},
             "history": upstreams.history(self._mounts),
@@ -163,7 +156,7 @@ class _Listing:
             "failures": client.failures,
             "lastSeen": self._moment(client.last_seen),
             "connected": client.connected,
-            "lastError": failure and self._told(failure)[0],
+            "lastError": failure and failure.error,
             "lastOutcome": failure and failure.outcome,
         }
 
@@ -178,16 +171,10 @@ class _Listing:
 
     # What has failed.
 
-    def _told(self, failure: FailedCall) -> tuple[str, str]:
-        """Its error and the server's words, as far as this reader may see them, or search them."""
-        if self._has_admin_token or not (failure.guarded or failure.upstream in self._guarded):
-            return failure.error, failure.said
-        return _WITHHELD if failure.error_quotes_server else failure.error, ""
-
     async def _failures(self) -> list[FailedCall]:
         def matches(it: FailedCall) -> bool:
             who = it.client, it.user, it.caller, it.address, it.session, *(content for _, content in it.logged)
-            return self._matches(it.upstream, *who, it.method, it.tool, it.outcome, *self._told(it))
+            return self._matches(it.upstream, *who, it.method, it.tool, it.outcome, it.error, it.said)
 
         total = self._bridge.failures.total
         kept = self._bridge.failures.newest_first()
@@ -196,14 +183,13 @@ class _Listing:
         return found
 
     def _failure(self, failure: FailedCall) -> Row:
-        error, said = self._told(failure)
         same = ("upstream", "client", "user", "caller", "address", "session", "method", "tool", "outcome")
         return {
             "time": timestamp(failure.time),
             **{name: getattr(failure, name) for name in same},
             "ms": None if failure.seconds is None else round(failure.seconds * 1000, 1),
-            "error": error,
-            "said": said,
+            "error": failure.error,
+            "said": failure.said,
             "headers": dict(failure.logged),
         }
 

@@ -36,6 +36,7 @@ def describe(bridge: Bridge, mount: Mount, on_old_transport: int) -> dict[str, o
         "cause": health.cause or None,
         "error": health.error or None,
         "fix": health.fix or None,
+        "headersLeftOut": list(mount.status.headers_left_out),
         "connections": mount.dialer.connected,
         "calls": calls,
         "errors": errors,

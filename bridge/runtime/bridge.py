@@ -14,8 +14,10 @@ from bridge.core.base.process import Process
 from bridge.core.base.upstream import Upstream
 from bridge.core.clients.client import Client, Write
 from bridge.core.clients.pool import Pooled
+from bridge.core.clients.record import key_of
 from bridge.core.limits.limits import Limits
 from bridge.core.link.dialer import Dialer
+from bridge.core.link.handshake import RememberName
 from bridge.core.link.setup import OWN_PARAMS
 from bridge.core.mount import Mount
 from bridge.core.status.clients import Summaries
@@ -28,11 +30,12 @@ from bridge.runtime import tracing
 from bridge.runtime.access_log import AccessLog
 from bridge.runtime.logins import Logins
 from bridge.settings import Settings, changed
-from bridge.tasks import wait_while
+from bridge.tasks import Tasks, wait_while
 from bridge.upstream import network
 from bridge.upstream.client import UpstreamClient
 from bridge.upstream.executor import Executor
 from bridge.upstream.server import Server, server_for
+from bridge.wire import urls
 
 # A replica that drains stays up this long at least, so that the others hear of it.
 _LINGER_SECONDS = 1.5
@@ -60,13 +63,14 @@ class Bridge:
         self.process = Process(self.store.id, settings.replica_name, keeps_records=self.store.keeps_records)
         self.limits = Limits(settings, self.process.clock)
         self.driver = Driver(self.process)
-        self.driver.handle({Write: self._write})
+        self.driver.handle({Write: self._write, RememberName: self._remember_name})
         self.servers: dict[Upstream, Server] = {}
         self.mounts: dict[str, Mount] = {}
         self.retired: list[Mount] = []  # by a reload. Each stays until its calls have ended
         self.logins = Logins(self.driver, attended=attended)
         self.failures = Failures()
         self._attended = attended
+        self._tasks = Tasks()
         self._executor = Executor(self.driver)
         self._observers: list[Observer] = []
         for name, own in by_name.items():
@@ -129,6 +133,7 @@ class Bridge:
                 server.start()
                 self._mount(server)
         self.mounts = {name: self.mounts[name] for name in by_name}
+        self._tasks.spawn(self._recall_names([server.dialer.upstream for server in servers]))
         return retired
 
     async def finish(self, mount: Mount) -> None:
@@ -155,6 +160,11 @@ class Bridge:
         del self.servers[mount.upstream]
 
     @property
+    def guarded(self) -> bool:
+        """It checks the clients of some upstream, so not all who reach its port are to be trusted."""
+        return any(mount.settings.guarded for mount in self.mounts.values())
+
+    @property
     def all_mounts(self) -> list[Mount]:
         return [*self.mounts.values(), *self.retired]
 
@@ -167,8 +177,10 @@ class Bridge:
         with self.driver:
             self._mark_time()
         await self.store.start(self.clients, self._let_go)
+        await self._recall_names(list(self.servers))
 
     async def close(self) -> None:
+        await self._tasks.finish()
         await self.store.close()
         await self._executor.close()
         await self.logins.close(server.client for server in self.servers.values() if server.client)
@@ -232,6 +244,16 @@ class Bridge:
             order.done and partial(self.driver.loop.call_soon, written, order.done),
             durable=order.durable,
         )
+
+    def _remember_name(self, order: RememberName) -> None:
+        upstream = order.upstream
+        if urls.mcp_beside(upstream.url):  # the one place where it may have to be recognised
+            self._tasks.spawn(self.store.remember_server_name(key_of(str(upstream.url)), upstream.server_name))
+
+    async def _recall_names(self, upstreams: list[Upstream]) -> None:
+        for upstream in upstreams:
+            name = await self.store.server_name(key_of(str(upstream.url))) if urls.mcp_beside(upstream.url) else ""
+            upstream.introduced_itself(upstream.server_name or name)
 
     def _let_go(self, client: Client[Any]) -> None:
         with self.driver:

@@ -21,6 +21,7 @@ from bridge.upstream import network
 from bridge.upstream.credentials import OperatorCredentials, Tokens
 from bridge.upstream.responses import drop_frames
 from bridge.upstream.statuses import Role, kind_of
+from bridge.values import keys_in
 from bridge.wire import challenges, scrub
 from bridge.wire.large import Encoded
 
@@ -244,12 +245,12 @@ class UpstreamClient:
     def secrets(self, url: URL, credentials: Credentials, cookies: str) -> list[str]:
         """Whatever of a request an error must not echo."""
         own = (*self.operator.secrets, *(self.tokens.secrets if self.tokens else ()))
-        contents = (*own, *(content for _, content in credentials.headers))
+        contents = (*own, *(content for _, content in credentials.headers + credentials.own))
         sent = [_AUTH_SCHEME.sub("", content) for content in contents]
         sent += [part for pair in cookies.split(";") for part in (pair.partition("=")[2] or pair).split("=")]
         sent += [pair.partition("=")[2] or pair for pair in f"{url.raw_query_string}&{credentials.query}".split("&")]
         path = [part for part in url.raw_parts if part not in self.upstream.url.raw_parts]
-        return sent + [part for part in path if not _ROUTE_WORDS.fullmatch(part)]
+        return sent + keys_in(self.upstream.url) + [part for part in path if not _ROUTE_WORDS.fullmatch(part)]
 
 
 def _challenge_in(response: aiohttp.ClientResponse) -> str:

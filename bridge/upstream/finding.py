@@ -17,6 +17,7 @@ from bridge.upstream.client import UpstreamClient
 from bridge.upstream.executor import Link
 from bridge.upstream.sse.link import SseServer
 from bridge.upstream.streamable.link import StreamableLink
+from bridge.values import masked_address
 from bridge.wire import urls
 
 # A stream that names no endpoint for this long may be that of a server on Streamable HTTP.
@@ -52,8 +53,8 @@ class Findings:
         if len(self._urls) > _MAX_REMEMBERED:
             del self._urls[next(iter(self._urls))]
         if self.transport not in self._logged:
-            path = (url or self._upstream.url).raw_path
-            log.info("found the transport", upstream=self._upstream.label, transport=self.transport, path=path)
+            url_shown = masked_address(str((url or self._upstream.url).with_query(None)))
+            log.info("found the transport", upstream=self._upstream.label, transport=self.transport, url=url_shown)
         # While callers' credentials lead to both, neither is news.
         self._logged = {self.transport, *(self._logged if credentials else ())}
 
@@ -113,7 +114,8 @@ class FindingLink:
             await self._get(_SILENT_SECONDS)
         if not self._link and await self._offer(send, own):
             return
-        if self._refusal and (beside := urls.mcp_beside(own)):
+        # Another service may be at /mcp. Without a name to know the server by, nothing is sent there.
+        if self._refusal and self._upstream.server_name and (beside := urls.mcp_beside(own)):
             await asyncio.sleep(min(_SECOND_LOOK_SECONDS, self._upstream.settings.handshake_timeout / 4))
             await self._get(None)
             if self._refusal and await self._offer(send, beside):

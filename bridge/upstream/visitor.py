@@ -28,7 +28,7 @@ class Visitor:
         self, method: str, url: URL, credentials: Credentials, headers: Headers, at: URL | None = None, **options: Any
     ) -> aiohttp.ClientResponse:
         """`at` is the same URL with an address for its name. It follows no redirect."""
-        headers += credentials.headers + credentials.trace
+        headers += credentials.headers + credentials.trace + credentials.own
         if self._cookies:
             cookies = self._cookies.filter_cookies(url)
             headers += tuple(("Cookie", f"{name}={morsel.coded_value}") for name, morsel in cookies.items())

@@ -120,7 +120,10 @@ def status() -> int:
         return 1
     listing = _get(settings, "/sessions?limit=0", settings.admin_token)
     if not listing:
-        _show("Upstreams", "unknown. Unless the bridge is purely local, /sessions needs `admin_token` in its file.")
+        _show(
+            "Upstreams",
+            "unknown. Unless the bridge is local and checks no token, /sessions needs `admin_token` in its file.",
+        )
     for upstream in listing.get("upstreams", ()):
         details = [upstream[key] for key in ("state", "error", "fix") if upstream.get(key)]
         _show("Upstream", f"{upstream['name']}: {' - '.join(details)}")

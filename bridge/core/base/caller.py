@@ -18,24 +18,27 @@ class Credentials:
     headers: Headers = ()
     query: str = ""
     trace: Headers = field(default=(), compare=False)
+    own: Headers = field(default=(), compare=False)  # the client's other headers, which tell no callers apart
 
     def __bool__(self) -> bool:
         return bool(self.headers or self.query)
 
     def untraced(self) -> "Credentials":
         """For later messages, which belong to no request's trace and may be another caller's."""
-        return Credentials(self.headers, self.query) if self.trace else self
+        return Credentials(self.headers, self.query, (), self.own) if self.trace else self
 
     def traced(self, context: dict[str, str]) -> "Credentials":
         """With this trace context in place of the client's."""
         forwarded = {name.lower() for name, _ in self.headers}
         pairs = [*(pair for pair in self.trace if pair[0] not in context), *context.items()]
-        return Credentials(self.headers, self.query, tuple(pair for pair in pairs if pair[0] not in forwarded))
+        return Credentials(
+            self.headers, self.query, tuple(pair for pair in pairs if pair[0] not in forwarded), self.own
+        )
 
     @property
     def secrets(self) -> list[str]:
         values = [pair.partition("=")[2] or pair for pair in self.query.split("&")]
-        return values + [content for _, content in self.headers]
+        return values + [content for _, content in self.headers + self.own]
 
     @property
     def strength(self) -> int:
@@ -103,5 +106,5 @@ class Caller(Struct, frozen=True):
         return hash(self.address if self.principal == ANONYMOUS else self.principal)
 
     def with_query(self, query: str) -> "Caller":
-        credentials = Credentials(self.credentials.headers, query, self.credentials.trace)
+        credentials = Credentials(self.credentials.headers, query, self.credentials.trace, self.credentials.own)
         return structs.replace(self, principal=structs.replace(self.principal, query=query), credentials=credentials)

@@ -9,6 +9,7 @@ from bridge.core.base.caller import Caller
 from bridge.core.base.clock import Clock
 from bridge.errors import Failure
 from bridge.settings import Settings
+from bridge.values import masked_address
 from bridge.wire import urls
 from bridge.wire.tool_filter import ToolFilter
 
@@ -22,20 +23,22 @@ class Upstream:
         self.configure(settings)
         self.clock = clock
         self.shares_connections = settings.sharing in ("all", "single")  # between callers that have no session
-        self.server_name = ""  # as it last called itself
+        self.server_name = ""  # as it last called itself, also to an earlier process
         self.keeps_state: bool | None = None  # in a connection, by its last handshake
         self.mark = secrets.token_hex(8)  # by which the bridge knows a request of its own for this upstream
         if settings.command:
             self.url = URL()
             # Its arguments may hold secrets, also if they were typed as one word with it.
-            self.shown = settings.command[0].split()[0]
+            self.address = self.shown = settings.command[0].split()[0]
             self.advice = f"Try `mcp-sse-bridge check -- {self.shown} ...`."
         else:
             given = URL(settings.url or "", encoded=True).with_user(None)
             self.url = urls.resolve(URL(settings.url or "").origin(), str(given))
-            self.shown = str(self.url.with_query(None))
-            self.advice = f"Try `mcp-sse-bridge check {self.shown}`."
-        self._in_errors = self.shown
+            self.address = str(self.url.with_query(None))  # only for the operator's own terminal
+            self.shown = masked_address(self.address)  # for the log and the status page
+            self.advice = "Try `mcp-sse-bridge check` with its URL."
+        # Clients hear errors, and its path may hold a key that no rule would recognise.
+        self._in_errors = name or (self.shown if settings.command else str(self.url.origin()))
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -59,7 +62,7 @@ class Upstream:
 
     def reach_through(self, proxy: str) -> None:
         """What seems to be the server's answer may then be the proxy's."""
-        self._in_errors = f"{self.shown}, through the proxy {proxy},"
+        self._in_errors = f"{self._in_errors}, through the proxy {proxy},"
 
     def failure(self, reason: str, what: str, **details: Any) -> Failure:
         return Failure(reason, f"upstream {self._in_errors} {what}", **details)

@@ -8,6 +8,8 @@ from msgspec import Raw
 
 from bridge.core.base.caller import Credentials
 from bridge.core.base.clock import NO_TIMER
+from bridge.core.base.plain import Plain
+from bridge.core.base.upstream import Upstream
 from bridge.core.link.connection import Connection, User
 from bridge.core.link.dialer import Dialer
 from bridge.core.link.setup import Greeting, Setup
@@ -22,6 +24,12 @@ _SOCKETS_CLOSE_SECONDS = 0.01
 _NO_FAULT_OF_THE_HANDSHAKE = ("upstream_timeout", "upstream_unreachable", "at_capacity")
 _ABOUT_THE_REQUEST = (-32600, -32602)
 _INITIALIZED = jsonrpc.notification("notifications/initialized")
+
+
+class RememberName(Plain):
+    """Order: store what the server calls itself, by which a later process knows it if it has moved."""
+
+    upstream: Upstream
 
 
 class Handshake:
@@ -156,10 +164,15 @@ class Handshake:
         else:
             self.connection.make_ready()
             if not (self.credentials and self._upstream.server_name):  # a caller's own may lead to another server
-                self._upstream.introduced_itself(greeting.name)
+                self._note_name(greeting.name)
             self._upstream.connected(keeps_state=self.connection.keeps_state)
             self._inquiry.handshake_passed(self.credentials)
             self._finish(greeting)
+
+    def _note_name(self, name: str) -> None:
+        if name != self._upstream.server_name:
+            self._upstream.introduced_itself(name)
+            self._dialer.process.order(RememberName(self._upstream))
 
     def _refused(self, failure: Failure) -> None:
         """The server was there, and the handshake failed.

@@ -25,10 +25,8 @@ class FailedCall(Plain, kw_only=True):
     outcome: str
     seconds: float | None  # None if it was refused before it began
     error: str  # as the client was told, or else in the bridge's words
-    error_quotes_server: bool
     said: str  # the server's words, in an error or a result with `isError`
     logged: Headers
-    guarded: bool  # clients of its upstream needed a token
 
 
 class Failures:

@@ -1,5 +1,6 @@
 """Whether an upstream works, and what to do if it does not. `link/inquiry.py` decides that."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from yarl import URL
@@ -7,7 +8,8 @@ from yarl import URL
 from bridge.core.base.upstream import Upstream
 from bridge.errors import Failure, Kind
 from bridge.logs import log
-from bridge.wire.urls import base_path
+from bridge.values import masked_address
+from bridge.wire.urls import base_path, mcp_beside
 
 # "unconfirmed" is a server that answers, but has refused each caller since it last worked.
 State = Literal["untried", "reachable", "unconfirmed", "unreachable"]
@@ -57,8 +59,10 @@ def cause_of(failure: Failure, *, opened: bool) -> str:
     return "buffering_proxy" if failure.reason in ("upstream_timeout", "upstream_no_endpoint") else "wrong_path"
 
 
-def fix_for(cause: str, failure: Failure, url: URL, found: URL | None = None) -> str:
-    """`found` is where the server speaks Streamable HTTP."""
+def fix_for(
+    cause: str, failure: Failure, url: URL, found: URL | None = None, show: Callable[[str], str] = masked_address
+) -> str:
+    """`found` is where the server speaks Streamable HTTP. `show` makes a URL fit for whoever reads this."""
     if failure.reason == "upstream_unauthorized":
         return str(failure.data.get("fix", _OWN_KEY_REFUSED))
     if not url.host:
@@ -68,10 +72,13 @@ def fix_for(cause: str, failure: Failure, url: URL, found: URL | None = None) ->
     if cause == "unreachable" and (Kind.AWAY | Kind.REFUSED) in failure.kind:
         return _BEHIND_A_PROXY
     guess = f"{url.origin()}{'' if url.raw_path.endswith('/sse') else base_path(url)}/sse"
-    guess = guess if guess != str(url.with_query(None)) else "printed by the server as it starts"
+    guess = show(guess) if guess != str(url.with_query(None)) else "printed by the server as it starts"
     if base_path(url) and base_path(url) == url.raw_path.rstrip("/"):  # a prefix, or just a wrong name
         guess += f" or {url.origin()}/sse"
-    return FIXES[cause].format(found=found, guess=guess)
+    fix = FIXES[cause].format(found=show(str(found)), guess=guess)
+    if cause == "wrong_path" and (beside := mcp_beside(url)):
+        fix += f" If it has moved to Streamable HTTP, give the bridge {show(str(beside.with_query(None)))}."
+    return fix
 
 
 class Health:

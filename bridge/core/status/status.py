@@ -15,13 +15,14 @@ from bridge.core.status.fallbacks import Fallbacks
 from bridge.core.status.health import Health
 from bridge.core.status.tally import ROUTINE, Tally
 from bridge.core.status.tool_list import ToolList
-from bridge.errors import Failure, Kind
+from bridge.errors import Failure
 from bridge.logs import log
 from bridge.wire import rawjson, scrub, tools
 from bridge.wire.message import Message, Outcome, client_name
 from bridge.wire.stateless import CLIENT_INFO
 
 _NOBODY = Caller()
+_MAX_LEFT_OUT = 30  # clients choose the names of their headers
 
 
 class Origin(Plain):
@@ -70,6 +71,7 @@ class Status:
         self.tally = Tally()
         self.tools = ToolList()
         self.fallbacks = Fallbacks(upstream.clock)
+        self.headers_left_out: dict[str, None] = {}  # the names of those that clients sent and the server did not get
         self._failures = failures
         self._upstream = upstream
         self._observers = observers
@@ -85,6 +87,14 @@ class Status:
         if text not in self._said:
             self._said.add(text)
             log.info(text, upstream=self._upstream.label, **fields)
+
+    def left_out(self, headers: Headers) -> None:
+        for name, _ in headers:
+            shown = name.lower()[:100]
+            if shown not in self.headers_left_out and len(self.headers_left_out) < _MAX_LEFT_OUT:
+                self.headers_left_out[shown] = None
+                text = "a client's header was not passed on. If the server needs it, add it with --forward-header"
+                log.warning(text, upstream=self._upstream.label, header=shown)
 
     def hung_up(self, began: float, now: float) -> None:
         """A call's socket has closed before its end."""
@@ -200,15 +210,9 @@ class Status:
         said: str = "",
     ) -> FailedCall:
         upstream = self._upstream
-        quotes = False
         if isinstance(outcome, Failure):
             verdict = outcome.reason
             error = str(outcome).replace(upstream.advice, "").strip()
-            quotes = Kind.REFUSED in outcome.kind or verdict in (
-                "upstream_refused",
-                "reply_malformed",
-                "method_not_found",
-            )
         elif outcome.error:
             verdict = "error"
             error = f"the server answered with the error {outcome.error_code}"
@@ -228,10 +232,8 @@ class Status:
             outcome=verdict,
             seconds=seconds,
             error=error,
-            error_quotes_server=quotes,
             said=said,
             logged=caller.logged,
-            guarded=upstream.settings.guarded,
         )
 
     def _keep(self, failure: FailedCall, client: Summary | None, *, let_in: bool = True) -> None:

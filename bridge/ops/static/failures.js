@@ -3,14 +3,11 @@
 const CHART_STEPS = 60;
 const MILD_OUTCOMES = ["tool_error", "cancelled"];
 
-function failuresCard({ failures, counts, history, words: serverWords }) {
+function failuresCard({ failures, counts, history }) {
   const { total, kept, matching } = counts.failures;
   const older = total > kept ? ` (${number(total)} since the start)` : "";
   return card("failures", "Failed calls", tally(failures.length, { total: kept, matching }) + older,
     traffic(history),
-    serverWords.withheld && element("p", { class: "withheld dim", "data-key": "withheld" },
-      words(`The server's own words may quote a caller's data, so they need ${
-        serverWords.adminTokenSet ? "the admin token" : "the bridge to be started with --admin-token"}.`)),
     failures.length > 0
       ? element("ul", { tabindex: 0, "aria-label": "Failed calls" }, failures.map(failureItem))
       : element("p", { class: "dim" }, view.search ? "None matches the search." : "None since the bridge started."),

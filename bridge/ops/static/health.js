@@ -55,6 +55,9 @@ function upstreamCard(upstream) {
     upstream.state === "untried" && element("p", { "data-key": "untried" },
       "No request has gone to the server yet. Connect a client to its URL below, or ask the server for its tools."),
     upstream.cause && diagnosis(upstream, tone),
+    upstream.headersLeftOut.length > 0 && element("p", { class: "left-out warn", "data-key": "left-out" },
+      words(`Clients sent headers that the server did not get: ${upstream.headersLeftOut.join(", ")}. ` +
+        "If it needs one, add that with --forward-header.")),
     figures(upstream),
     upstream.transport && upstream.transport !== "stdio" && migration(upstream.stillNeededFor));
 }

@@ -11,7 +11,7 @@ let typing = 0;
 
 function render() {
   const { listing, problem, gate } = view;
-  $("#login").hidden = gate !== "login" && !(listing?.words.withheld && listing.words.adminTokenSet);
+  $("#login").hidden = gate !== "login";
   $("#search").hidden = !listing;
   $("#setup").hidden = gate !== "setup";
   setText($("#refusal"), view.refused ? "That token was refused." : "");
@@ -52,10 +52,7 @@ async function refresh() {
   } else if (problem) {
     view.problem = problem;
   } else {
-    // A local request gets in whatever its token is, but then sees less.
-    const refused = body.words.withheld && (view.refused || token !== "");
-    if (refused) keepToken("");
-    Object.assign(view, { listing: body, search, receivedAt: Date.now(), problem: "", gate: null, refused });
+    Object.assign(view, { listing: body, search, receivedAt: Date.now(), problem: "", gate: null, refused: false });
   }
   const loginWasHidden = $("#login").hidden;
   render();

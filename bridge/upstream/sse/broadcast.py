@@ -9,6 +9,7 @@ from bridge.core.base.upstream import Upstream
 from bridge.core.link.connection import Connection
 from bridge.core.link.send import Send
 from bridge.logs import log
+from bridge.wire import revisions
 
 # The copies of one message come within this time of each other.
 _COPY_SECONDS = 2.0
@@ -55,6 +56,7 @@ class Broadcasts:
         self._sent: deque[tuple[int, int, int]] = deque(maxlen=256)
         self._open: dict[int, Connection] = {}  # by id
         self._calling: set[Connection] = set()  # those that have carried a call, and may still
+        self._callers: set[int] = set()  # the first two who have given the server anything to talk about
         self._copies: dict[int, _Copies] = {}  # by the hash of their content
 
     def sending(self, send: Send, connection: Connection) -> None:
@@ -63,6 +65,8 @@ class Broadcasts:
             self._open[connection.id] = connection
             if send.is_call:
                 self._calling.add(connection)
+        if send.is_call and send.method not in revisions.LISTS and len(self._callers) < 2:
+            self._callers.add(connection.share)
 
     def notifying(self) -> None:
         self.notified_at = self._upstream.clock.now
@@ -98,15 +102,16 @@ class Broadcasts:
         if not self.proven:
             self.proven = True
             log.warning(
-                "upstream sends its messages to every stream, so one caller may see another's. Logs and questions "
-                "now reach only a client whose call is the only one in flight. To be safe, set --sharing single",
+                "upstream sends its messages to every stream. Once it has had a second caller, its logs are dropped "
+                "and its questions refused. Its clients share its state, as they would directly",
                 upstream=self._upstream.label,
             )
 
     def fate(self, content: bytes, connection: Connection) -> Fate:
         """Of one copy of a log or a question."""
         now = self._upstream.clock.now
-        calling = self.calling()
+        # A log may come long after the call that caused it, so with two callers nobody can tell whose it is.
+        calling = [each for each in self.calling() if self._callers <= {each.share}]
         copies = self._copies.pop(hash(content), None)
         if copies is None or copies.last_at < now - _COPY_SECONDS:
             copies = _Copies()

@@ -156,7 +156,7 @@ class StreamableLink:
             greeting = Greeting(result)
             if self._expected_name and greeting.name != self._expected_name:
                 what = (
-                    f"has no stream, and the server at {self._url.raw_path} calls itself {greeting.name!r}, not "
+                    f"has no stream, and the server at the /mcp beside it calls itself {greeting.name!r}, not "
                     f"{self._expected_name!r}. If that is the same one, give the bridge its URL."
                 )
                 raise self._upstream.failure("upstream_not_sse", what, other_server=True)

@@ -8,6 +8,7 @@ from bridge.core.base.caller import Caller, Credentials, Principal
 from bridge.core.base.process import Process
 from bridge.core.base.upstream import Upstream
 from bridge.core.clients import session
+from bridge.core.clients.client import Write
 from bridge.core.clients.record import first_record, ids_of
 from bridge.core.delivery.stream import StreamState
 from bridge.core.limits.limits import Limits
@@ -427,7 +428,7 @@ class World:
         elif isinstance(order, Abort):
             self.held = {post: held for post, held in self.held.items() if post.send is not order.send}
             self.exchanges = {post: peer for post, peer in self.exchanges.items() if post.send is not order.send}
-        else:
+        elif isinstance(order, Write):
             self.store(order)
 
     def store(self, write):
