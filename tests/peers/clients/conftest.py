@@ -3,7 +3,11 @@ import socket
 import pytest
 from aiohttp.test_utils import TestServer
 
-from tests.support.processes import unavailable
+from tests.peers.clients.programs import HERE
+from tests.support.processes import free_port, peer_python, unavailable
+from tests.support.redis import store
+
+__all__ = ["store"]
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +16,16 @@ def loopback_only():
     others = [name for _, name in socket.if_nameindex() if name != "lo"]
     if others:
         unavailable(f"the real clients must reach only loopback, not {', '.join(others)}: run `make test-clients`")
+
+
+@pytest.fixture
+def server(spawn):
+    """The old server. `.connections()` gives how many it has seen open, and how many close."""
+    port = free_port()
+    server = spawn(peer_python("1.30.0"), HERE / "server.py", port, port=port)
+    server.url = server.base + "/sse"
+    server.connections = lambda: tuple(server.output.count(f"A connection {verb}") for verb in ("opened", "closed"))
+    return server
 
 
 @pytest.fixture

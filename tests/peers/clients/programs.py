@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -57,6 +58,12 @@ def clean_environment(folder):
     return {"PATH": path, "LANG": "C.UTF-8", **{name: str(each) for name, each in folders.items()}}
 
 
+def value(result):
+    """The server's answer, without what a program puts around it for its model. An error is returned whole."""
+    found = re.search(r"<([A-Za-z0-9]+)>", result)
+    return found[1] if found else result
+
+
 def write(path, text):
     path.parent.mkdir(exist_ok=True)
     path.write_text(text)
@@ -65,18 +72,23 @@ def write(path, text):
 class Program:
     """One run of a client, with one MCP server named `old`. The `launch` fixture starts and ends it.
 
-    A URL that ends in /sse is reached by the old transport. `timeout` replaces the program's limit for one
-    call, in seconds, and `answer` is what its user fills into any form. A script around an SDK opens `times`
-    clients, one after the other. With `stdio`, Claude Code and Codex start `mcp-sse-bridge stdio URL` as a command.
+    A URL that ends in /sse is reached by the old transport, and each client puts an ID of its own for `{id}` in one.
+    `timeout` replaces the program's limit for one call, in seconds, and `answer` is what its user fills into any form.
+    With `stdio`, Claude Code and Codex start `mcp-sse-bridge stdio URL` as a command.
+
+    Given a list of answers, a script around a library opens a client for each. A turn's first call goes to the first
+    of them, and so on. A script around the Python or TypeScript SDK runs `times` times over.
     """
 
     model_class = models.Plain
     speaks_sse = answers_questions = True
+    pinned = False  # It speaks only 2026-07-28.
     error_line = re.compile(r"(?i)error|warn|fail|exception|traceback")
     harmless = ()  # Phrases in what a program says whatever its server does.
 
-    def __init__(self, folder, url, timeout=None, answer=None, project=None, times=1, stdio=False):
-        self.url, self.timeout, self.answer, self.times = url, timeout, answer, times
+    def __init__(self, folder, url, token=None, timeout=None, answer=None, project=None, times=1, stdio=False):
+        self.url, self.token, self.timeout, self.answer, self.times = url, token, timeout, answer, times
+        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
         self.transport = "sse" if url.endswith("/sse") else "http"
         self.pids = folder / "pids"  # of each start of that command
         noted = ["-c", 'echo $$ >> "$0"; exec "$@"', str(self.pids), COMMAND, "stdio", url]
@@ -91,8 +103,10 @@ class Program:
         raise NotImplementedError
 
     def as_json(self, model_url):
-        run = {name: getattr(self, name) for name in ("url", "transport", "timeout", "answer", "times")}
-        return json.dumps({**run, "model": model_url})
+        run = {name: getattr(self, name) for name in ("transport", "token", "timeout", "times")}
+        answers = self.answer if isinstance(self.answer, list) else [self.answer]
+        clients = [{"url": self.url.format(id=uuid.uuid4()), "answer": answer} for answer in answers]
+        return json.dumps({**run, "clients": clients, "model": model_url})
 
     async def start(self, model_url):
         command = self.prepare(model_url)
@@ -122,8 +136,12 @@ class Program:
     async def call(self, tool, **arguments):
         return (await self.call_together((tool, arguments)))[0]
 
+    async def values(self, *tools):
+        """Call these tools without arguments, each in a turn of its own, and return the server's answers."""
+        return [value(await self.call(tool)) for tool in tools]
+
     async def next_client(self):
-        """Let the script close its client, and wait until it has opened the next."""
+        """End the work of the script's client, and wait until the next one asks the model."""
         self.model.order([])
         assert await self.next_turn(), "the script ended after one client"
 
@@ -178,7 +196,7 @@ class ClaudeCode(Program):
         }
         if self.timeout:
             self.env["MCP_TOOL_TIMEOUT"] = str(self.timeout * 1000)
-        servers = {"old": self.command or {"type": self.transport, "url": self.url}}
+        servers = {"old": self.command or {"type": self.transport, "url": self.url, "headers": self.headers}}
         write(self.home / ".claude.json", json.dumps({"mcpServers": servers}))
         if self.answer:
             reply = {"hookEventName": "Elicitation", "action": "accept", "content": self.answer}
@@ -204,7 +222,8 @@ class Codex(Program):
 
     def prepare(self, model_url):
         self.env |= {"SCRIPTED_KEY": "dummy", "RUST_LOG": "error,rmcp=warn,codex_rmcp_client=warn,codex_mcp=warn"}
-        server = {**(self.command or {"url": self.url}), "default_tools_approval_mode": "approve"}
+        server = self.command or {"url": self.url, "http_headers": self.headers}
+        server["default_tools_approval_mode"] = "approve"
         if self.command:
             server["required"] = True  # Else a busy machine may start the command too late for the first turn.
         if self.timeout:
@@ -242,7 +261,7 @@ class GeminiCli(Program):
 
     def prepare(self, model_url):
         self.env |= {"GEMINI_API_KEY": "dummy", "GOOGLE_GEMINI_BASE_URL": model_url}
-        server = {"type": self.transport, "url": self.url, "trust": True}
+        server = {"type": self.transport, "url": self.url, "headers": self.headers, "trust": True}
         if self.timeout:
             server["timeout"] = self.timeout * 1000
         settings = {
@@ -260,7 +279,7 @@ class CopilotCli(Program):
     model_class, answers_questions = models.OpenAIChat, False
 
     def prepare(self, model_url):
-        server = {"type": self.transport, "url": self.url, "tools": ["*"]}
+        server = {"type": self.transport, "url": self.url, "headers": self.headers, "tools": ["*"]}
         if self.timeout:
             server["timeout"] = self.timeout * 1000
         write(self.home / ".copilot/mcp-config.json", json.dumps({"mcpServers": {"old": server}}))
@@ -286,11 +305,6 @@ class Vercel(Program):
         return [*node_script("vercel.mjs", "@ai-sdk/mcp"), self.as_json(model_url)]
 
 
-class NamedVercel(Vercel):
-    def prepare(self, model_url):
-        return [*super().prepare(model_url), "travel-planner"]
-
-
 class LangChainJs(Program):
     def prepare(self, model_url):
         return [*node_script("langchain.mjs", "@langchain/mcp-adapters"), self.as_json(model_url)]
@@ -312,7 +326,7 @@ class IdleTypeScript(TypeScript):
 
 
 class PinnedTypeScript(TypeScript):
-    name, revision, speaks_sse = "night-shift", "2026-07-28", False
+    name, revision, speaks_sse, pinned = "night-shift", "2026-07-28", False, True
 
 
 class OpenAIAgents(Program):
@@ -337,9 +351,33 @@ class OpenAIAgentsJs(OpenAIAgents):
 
 class FastMcp(Program):
     def prepare(self, model_url):
-        return [clients_python(), SCRIPTS / "python_client.py", "fastmcp", self.as_json(model_url)]
+        return [clients_python(), SCRIPTS / "python_client.py", self.as_json(model_url), "fastmcp"]
 
 
 class PythonSdk(Program):
+    revision = "auto"
+
     def prepare(self, model_url):
-        return [clients_python(), SCRIPTS / "python_client.py", "mcp", self.as_json(model_url)]
+        return [clients_python(), SCRIPTS / "python_client.py", self.as_json(model_url), "mcp", self.revision]
+
+
+class PinnedPython(PythonSdk):
+    revision, speaks_sse, pinned = "2026-07-28", False, True
+
+
+class GoSdk(Program):
+    library = "go-sdk"
+
+    def prepare(self, model_url):
+        return [installed(ROOT / ".peers/go-clients/client"), self.library, self.as_json(model_url)]
+
+
+class McpGo(GoSdk):
+    library = "mcp-go"
+
+
+class Rmcp(Program):
+    speaks_sse = False
+
+    def prepare(self, model_url):
+        return [installed(ROOT / ".peers/rust-client/debug/rust-client"), self.as_json(model_url)]

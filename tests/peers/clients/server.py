@@ -22,6 +22,7 @@ PAIR = asyncio.Barrier(2)
 class State:
     def __init__(self):
         self.counter, self.barrier = itertools.count(1), asyncio.Barrier(3)
+        self.project = "default"
 
 
 class Visitor(BaseModel):
@@ -77,10 +78,32 @@ async def ask(context: Context):
 
 
 @tool
+async def count_and_ask(context: Context):
+    """Take this connection's next number, then ask."""
+    await count(context)
+    return await ask(context)
+
+
+@tool
 async def ask_together(context: Context):
     """Wait until two such calls are in flight on any connections, then ask. The later call asks first."""
     await PAIR.wait()
     return await ask(context)
+
+
+@server.tool(structured_output=False)
+async def select(project: str, context: Context):
+    """Choose this connection's project."""
+    context.request_context.lifespan_context.project = project
+    return f"<{project}>"
+
+
+@server.tool(structured_output=False)
+async def delete_all(context: Context):
+    """Empty this connection's project."""
+    project = context.request_context.lifespan_context.project
+    print("Emptied", project)
+    return f"<{project}>"
 
 
 def naming_clients(app):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from contextlib import suppress
 
 import psutil
@@ -13,6 +14,8 @@ from tests.peers.clients.programs import ClaudeCode, PythonSdk, TypeScript, clea
 from tests.support.processes import free_port, program
 
 pytestmark = pytest.mark.clients
+
+IN_USE = "Browser is already in use"
 
 
 @pytest.fixture
@@ -100,6 +103,20 @@ async def test_a_second_run_gets_the_default_profile_right_after_the_first(playw
 async def test_a_second_run_gets_the_default_profile_after_a_streamed_reply(playwright, run_twice):
     # The server sends no progress and no log, so only the flag makes a quick reply a stream.
     await run_twice(PythonSdk, playwright(bridge_flags=["--reply", "sse"]))
+
+
+async def test_the_browser_is_free_soon_after_its_client_is_killed(playwright, launch, site):
+    """Both are connected from the start, so no newcomer prompts the bridge to look for clients that have left."""
+    url = playwright()
+    ada, bob = await asyncio.gather(launch(TypeScript, url), launch(TypeScript, url))
+    assert "The page of ada" in await ada.call("browser_navigate", url=f"{site}/ada")
+    assert IN_USE in await bob.call("browser_navigate", url=f"{site}/bob")
+    await ada.kill()
+    deadline = time.monotonic() + 45  # The bridge waits 10 s for a client to come back.
+    while IN_USE in (result := await bob.call("browser_navigate", url=f"{site}/bob")) and time.monotonic() < deadline:
+        await asyncio.sleep(1)
+    assert "The page of bob" in result
+    await bob.finish()
 
 
 @pytest.mark.parametrize("kind", [PythonSdk, TypeScript])

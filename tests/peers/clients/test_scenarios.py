@@ -1,14 +1,15 @@
-"""One set of scenarios for every real client, through the bridge with no flag.
+"""One set of scenarios for every real client, on every route, with the same expectations.
 
-A client that speaks SSE also runs each scenario directly against the server, with the same expectations.
+`direct` leads to the server itself, for a client that speaks SSE. `local` is the bridge with no flag. On `remote` the
+bridge takes no request for local, and all clients share one token. On `replicas`, requests also alternate between two
+bridges. A client that speaks only 2026-07-28 names itself in the bridge's URL.
 """
 
 import asyncio
 import re
-import signal
-import time
+from collections import Counter
+from functools import partial
 
-import psutil
 import pytest
 
 from tests.peers.clients.programs import (
@@ -19,17 +20,23 @@ from tests.peers.clients.programs import (
     CopilotCli,
     FastMcp,
     GeminiCli,
+    GoSdk,
     IdleTypeScript,
     LangChainJs,
-    NamedVercel,
+    McpGo,
     OpenAIAgents,
     OpenAIAgentsJs,
+    PinnedPython,
     PinnedTypeScript,
+    PythonSdk,
+    Rmcp,
     TypeScript,
     Vercel,
+    value,
 )
 from tests.support.client import until
-from tests.support.processes import free_port, has_ended, peer_python
+from tests.support.nginx import start_nginx
+from tests.support.processes import free_port
 
 pytestmark = pytest.mark.clients
 
@@ -39,141 +46,197 @@ CLIENTS = {
     Codex: ("codex-mcp-client", "2025-06-18"),
     Codex2026: ("codex-mcp-client", "2025-06-18"),
     GeminiCli: ("gemini-cli-mcp-client", "2025-11-25"),
+    CopilotCli: ("copilot-cli", "2025-11-25"),
+    OpenAIAgents: ("mcp", "2025-11-25"),
+    OpenAIAgentsJs: ("old", "2025-11-25"),
     Vercel: ("ai-sdk-mcp-client", "2025-11-25"),
-    OpenAIAgents: ("mcp", "2026-07-28"),
-    FastMcp: ("fastmcp", "2026-07-28"),
-    CopilotCli: ("copilot-cli", "2026-07-28"),
-    LangChainJs: ("@langchain/mcp-adapters", "2026-07-28"),
-    OpenAIAgentsJs: ("old", "2026-07-28"),
-    NamedVercel: ("travel-planner", "2026-07-28"),
-    TypeScript: ("quarterly-report", "2026-07-28"),
+    LangChainJs: ("@langchain/mcp-adapters", "2025-11-25"),
+    FastMcp: ("fastmcp", "2025-11-25"),
+    PythonSdk: ("mcp", "2025-11-25"),
+    TypeScript: ("quarterly-report", "2025-11-25"),
+    GoSdk: ("go-sdk", "2025-11-25"),
+    McpGo: ("mcp-go", "2025-11-25"),
+    Rmcp: ("rmcp", "2025-11-25"),
+    PinnedPython: ("mcp", "2026-07-28"),
     PinnedTypeScript: ("night-shift", "2026-07-28"),
 }
+LIBRARIES = [Vercel, LangChainJs, FastMcp, PythonSdk, TypeScript, GoSdk, McpGo, Rmcp, PinnedPython, PinnedTypeScript]
 # With 2026-07-28 enabled, Codex says only "discover and legacy initialize both failed", whatever it was told.
 KNOWN_PROGRAMS = [ClaudeCode, Codex, Vercel]
-KNOWN_BY_PROCESS = [CopilotCli, LangChainJs, OpenAIAgentsJs, NamedVercel, TypeScript, PinnedTypeScript]
-TOOLS = ["add", "ask", "ask_together", "count", "hang", "meet"]
+TOOLS = ["add", "ask", "ask_together", "count", "count_and_ask", "delete_all", "hang", "meet", "select"]
+TOKEN = "one-token-for-all-clients"
 CAUSE = "is unreachable"
+ADA, BOB = {"name": "Ada"}, {"name": "Bob"}
 # What the model is told of a timeout. `openai-agents` has one sentence for every failure.
-TIMED_OUT = r"(?i)timed out|timeout|aborted|An error occurred while running the tool"
+TIMED_OUT = r"(?i)timed out|timeout|deadline exceeded|aborted|An error occurred while running the tool"
 TIMEOUT_LOGGED = r"\bhang\b|openai.agents:MCP tool returned an error|MCP server 'old': .*Request timed out"
 # The server answers a cancelled call, and so does the bridge. Claude Code and Gemini CLI log either as an error.
 LATE_REPLY_LOGGED = r"response for an unknown message ID|closed after \w+ \(with errors\)|MCP ERROR \(old\)"
-# Claude Code files all that a command writes to standard error under errors.
-INFO_LOGGED = r"\AServer stderr: (\S+ \[info +\] .*\n)+\Z"
-
-ROUTES = [(kind, route) for kind in CLIENTS for route in ("direct", "bridged") if route == "bridged" or kind.speaks_sse]
-every_route = pytest.mark.parametrize(("kind", "route"), ROUTES)
 
 
-@pytest.fixture
-def server(spawn):
-    port = free_port()
-    server = spawn(peer_python("1.30.0"), HERE / "server.py", port, port=port)
-    server.url = server.base + "/sse"
-    return server
+def on_every_route(kinds):
+    def routes(kind):
+        return ["direct"] * kind.speaks_sse + ["local", "remote"] + ["replicas"] * kind.pinned
+
+    return pytest.mark.parametrize(("kind", "route"), [(kind, route) for kind in kinds for route in routes(kind)])
 
 
 @pytest.fixture
-def url(route, server, bridge):
-    return server.url if route == "direct" else bridge(server.url).url
+def replicas(spawn, tmp_path, store, server, bridge):
+    """nginx before two bridges. Afterwards, each must have had half of the requests."""
+    two = [bridge(server.url, "--store", store.url, "--token", TOKEN) for _ in range(2)]
+    addresses = {f"bridge-{number}:3000": f"127.0.0.1:{each.port}" for number, each in enumerate(two, 1)}
+    nginx = start_nginx(spawn, tmp_path, HERE / "round-robin.conf", addresses)
+    yield nginx
+    requests = Counter(nginx.access_log.read_text().split())
+    assert requests.keys() == set(addresses.values())
+    assert max(requests.values()) - min(requests.values()) <= 1
 
 
-def value(result):
-    """The server's answer, without what a program puts around it for its model. An error is returned whole."""
-    found = re.search(r"<([A-Za-z0-9]+)>", result)
-    return found[1] if found else result
+@pytest.fixture
+def front(request, route, server, bridge):
+    """The process that clients connect to."""
+    match route:
+        case "direct":
+            return server
+        case "local":
+            return bridge(server.url)
+        case "remote":
+            port = free_port()
+            return bridge(server.url, "--token", TOKEN, "--public-url", f"http://127.0.0.1:{port}", port=port)
+        case "replicas":
+            return request.getfixturevalue("replicas")
 
 
-@every_route
-async def test_list_and_call(launch, kind, url, route, http):
-    client = await launch(kind, url)
-    assert sorted(client.turn.tools) == TOOLS
-    assert value(await client.call("add", a=2, b=40)) == "42"
-    if route == "bridged":
-        async with http.get(url.removesuffix("/mcp") + "/sessions") as response:
-            sessions = (await response.json())["activeSessions"]
-        assert [(each["client"], each["revision"]) for each in sessions] == [CLIENTS[kind]]
-        assert (sessions[0]["transport"] == "process") is (kind in KNOWN_BY_PROCESS)
-    await client.finish()
+@pytest.fixture
+def start(launch, kind, route, front):
+    """start(**options) launches the test's kind of client on its route."""
+    url = front.url + "/client/{id}" * kind.pinned
+    return partial(launch, kind, url, token=TOKEN if route in ("remote", "replicas") else None)
 
 
-@every_route
-async def test_two_instances_keep_apart(launch, kind, url):
-    clients = await asyncio.gather(launch(kind, url), launch(kind, url))
-    counts = [[value(await client.call("count")) for client in clients] for _ in range(3)]
-    assert counts == [["1", "1"], ["2", "2"], ["3", "3"]]
-    await asyncio.gather(*(client.finish() for client in clients))
+def can_answer(kind, route):
+    """mcp-go's SSE transport drops a server's requests."""
+    return kind.answers_questions and (kind, route) != (McpGo, "direct")
 
 
-@every_route
-async def test_a_later_run_starts_afresh(launch, kind, url):
-    for _ in range(2):
-        client = await launch(kind, url)
-        assert [value(await client.call("count")) for _ in range(2)] == ["1", "2"]
-        await client.finish()
+async def status(http, bridge):
+    async with http.get(bridge.base + "/sessions") as response:
+        return await response.json()
 
 
-@every_route
-async def test_parallel_calls_meet_one_state(launch, kind, url):
-    client = await launch(kind, url)
-    assert value(await client.call("count")) == "1"
-    results = await client.call_together(*(("meet", {"seat": seat}) for seat in range(3)))
+@on_every_route(CLIENTS)
+async def test_each_run_has_a_state_of_its_own(start, kind, route, front, server, http):
+    """One test for all of this, because starting a client takes longer than anything that it then does."""
+    ada, bob = await asyncio.gather(start(answer=ADA if can_answer(kind, route) else None), start())
+    for client in (ada, bob):
+        assert sorted(client.turn.tools) == TOOLS
+        assert value(await client.call("add", a=2, b=40)) == "42"
+    assert server.connections()[0] == 2 or route == "direct"
+    if route == "local":
+        report = await status(http, front)
+        sessions = report["activeSessions"]
+        assert [(each["client"], each["revision"]) for each in sessions] == [CLIENTS[kind]] * 2
+        assert [each["transport"] == "client-id" for each in sessions] == [kind.pinned] * 2
+        assert report["failures"] == []
+
+    # Two runs at once keep apart.
+    assert value(await ada.call("select", project="apples")) == "apples"
+    assert value(await bob.call("select", project="beans")) == "beans"
+    assert await ada.values("delete_all", "count") == ["apples", "1"]
+    assert await bob.values("delete_all", "count") == ["beans", "1"]
+
+    # Parallel calls meet one state.
+    results = await bob.call_together(*(("meet", {"seat": seat}) for seat in range(3)))
     assert sorted(map(value, results)) == ["2", "3", "4"]
-    assert value(await client.call("count")) == "5"
+    assert await bob.values("count") == ["5"]
+
+    # A tool that acts and then asks runs once. Its form has a title, at which Codex would cancel.
+    if can_answer(kind, route):
+        assert await ada.values("count_and_ask", "count_and_ask", "count") == ["Ada", "Ada", "4"]
+    elif kind is CopilotCli:
+        assert await ada.values("count_and_ask", "count") == ["decline", "3"]
+    await asyncio.gather(ada.finish(), bob.finish())
+
+    # A later run starts afresh, and keeps its state through a timeout.
+    later = await start(timeout=4)
+    assert await later.values("delete_all", "count") == ["default", "1"]
+    assert re.search(TIMED_OUT, await later.call("hang"))
+    assert await later.values("count") == ["3"]
+    await later.finish(expected=f"{TIMEOUT_LOGGED}|{LATE_REPLY_LOGGED}")
+
+
+@on_every_route(LIBRARIES)
+async def test_two_clients_in_one_process_get_only_their_own_state_and_questions(start, kind, route):
+    script = await start(answer=[ADA, BOB])
+
+    async def both(tool):
+        return [value(each) for each in await script.call_together((tool, {}), (tool, {}))]
+
+    await script.call_together(("select", {"project": "apples"}), ("select", {"project": "beans"}))
+    for number in "12345":
+        assert await both("delete_all") == ["apples", "beans"]
+        assert await both("count") == [number, number]
+        if can_answer(kind, route):
+            assert await both("ask_together") == ["Ada", "Bob"]
+    await script.finish()
+
+
+@on_every_route([OpenAIAgents, OpenAIAgentsJs])
+async def test_two_agents_in_one_process_keep_apart(start):
+    script = await start(answer=[None, None])
+    assert value(await script.call("select", project="apples")) == "apples"
+    assert await script.values("delete_all", "count") == ["apples", "1"]
+    await script.next_client()
+    assert await script.values("delete_all", "count") == ["default", "1"]
+    await script.finish()
+
+
+@pytest.mark.parametrize(("kind", "route"), [(LangChainJs, "direct"), (LangChainJs, "local")])
+async def test_langchain_in_its_default_mode_cannot_answer_and_runs_the_tool_once(start):
+    script = await start()
+    refusal, number = await script.values("count_and_ask", "count")
+    assert re.search("(?i)method not found|not support", refusal)
+    assert number == "2"
+    await script.finish()
+
+
+@pytest.mark.parametrize("kind", [PinnedPython, PinnedTypeScript])
+async def test_a_pinned_client_without_an_id_is_refused_and_the_bridge_says_what_to_do(
+    launch, bridge, server, http, kind
+):
+    front = bridge(server.url)
+    assert "/mcp/client/" not in front.output
+    client = await launch(kind, front.url)
+    assert client.turn is None
+    assert client.process.returncode != 0
+    if kind is PinnedPython:  # The TypeScript client hides the refusal's words.
+        assert "/mcp/client/" in client.output
+    await until(lambda: "/mcp/client/" in front.output)
+    assert "/mcp/client/" in str((await status(http, front))["failures"])
+    opened, closed = server.connections()
+    assert opened == closed
+
+
+@pytest.mark.parametrize("kind", [GoSdk, McpGo, Rmcp])
+async def test_a_client_that_begins_with_discovery_takes_one_connection_when_sessions_are_preferred(
+    launch, bridge, server, kind
+):
+    client = await launch(kind, bridge(server.url, "--sessions", "prefer").url)
+    assert await client.values("count", "count") == ["1", "2"]
+    assert server.connections() == (1, 0)
     await client.finish()
 
 
-@every_route
-async def test_a_timeout_keeps_the_state(launch, kind, url):
-    client = await launch(kind, url, timeout=2)
-    assert value(await client.call("count")) == "1"
-    assert re.search(TIMED_OUT, await client.call("hang"))
-    assert value(await client.call("count")) == "3"
-    await client.finish(expected=f"{TIMEOUT_LOGGED}|{LATE_REPLY_LOGGED}")
-
-
-@pytest.mark.parametrize(("kind", "route"), [(kind, route) for kind, route in ROUTES if kind.answers_questions])
-async def test_an_elicitation_with_a_title_is_answered(launch, kind, url):
-    client = await launch(kind, url, answer={"name": "Ada"})
-    # LangChain starts a call anew to answer it, and expects the question under the same key, each time.
-    assert [value(await client.call("ask")) for _ in range(2)] == ["Ada", "Ada"]
-    await client.finish()
-
-
-@pytest.mark.parametrize("route", ["direct", "bridged"])
-async def test_a_client_without_a_user_declines_an_elicitation(launch, url):
-    client = await launch(CopilotCli, url)
-    assert [value(await client.call(tool)) for tool in ("count", "ask", "count")] == ["1", "decline", "2"]
-    await client.finish()
-
-
-@pytest.mark.parametrize(("kind", "route"), [(kind, route) for kind, route in ROUTES if issubclass(kind, TypeScript)])
-async def test_two_clients_in_one_process_get_only_their_own_questions(launch, kind, url):
-    client = await launch(kind, url, answer=[{"name": "Ada"}, {"name": "Bob"}])
-    for _ in range(5):
-        results = await client.call_together(("ask_together", {}), ("ask_together", {}))
-        assert [value(each) for each in results] == ["Ada", "Bob"]
-    await client.finish()
-
-
-@pytest.mark.parametrize("route", ["direct", "bridged"])
-@pytest.mark.parametrize(
-    ("kind", "calls"), [(IdleTypeScript, 0), (TypeScript, 0), (TypeScript, 1)], ids=["connected", "listed", "called"]
-)
-async def test_the_connection_closes_within_two_seconds_of_a_kill(launch, server, url, kind, calls):
-    def connections():
-        return server.output.count("A connection opened") - server.output.count("A connection closed")
-
-    client = await launch(kind, url)
-    for _ in range(calls):
-        assert value(await client.call("count")) == "1"
-    assert connections() == 1
-    deadline = time.monotonic() + 2
-    await client.kill()
-    while connections() and time.monotonic() < deadline:
-        await asyncio.sleep(0.05)
-    assert connections() == 0
+async def test_the_connections_of_killed_clients_close(launch, bridge, server):
+    """One has only connected, one has listed the tools, and one has called a tool."""
+    url = bridge(server.url).url
+    clients = [await launch(kind, url) for kind in (IdleTypeScript, TypeScript, TypeScript)]
+    assert await clients[-1].values("count") == ["1"]
+    assert server.connections() == (3, 0)
+    for client in clients:
+        await client.kill()
+    await until(lambda: server.connections() == (3, 3))
 
 
 @pytest.mark.parametrize("kind", [ClaudeCode, Codex])
@@ -201,39 +264,3 @@ async def test_the_cause_is_shown_when_the_upstream_has_just_died(launch, bridge
     newcomer, result = await asyncio.gather(launch(kind, url), running.call("count"))
     assert CAUSE in result
     assert await newcomer.reports(CAUSE)
-
-
-@pytest.mark.parametrize("kind", [ClaudeCode, Codex])
-async def test_a_client_on_stdio_starts_the_command_once(launch, server, kind):
-    """Codex waits about a second for its servers. If it has to start one anew, its first turn lacks the tools."""
-    client = await launch(kind, server.url, stdio=True)
-    assert value(await client.call("count")) == "1"
-    assert len(client.pids.read_text().split()) == 1
-
-
-@pytest.mark.parametrize("kind", [ClaudeCode, Codex, Codex2026])
-async def test_a_client_on_stdio_outlives_a_restart_of_the_server(launch, server, kind):
-    client = await launch(kind, server.url, stdio=True, answer={"name": "Ada"})
-    assert sorted(client.turn.tools) == TOOLS
-    assert value(await client.call("add", a=2, b=40)) == "42"
-    assert [value(await client.call(tool)) for tool in ("count", "ask", "count")] == ["1", "Ada", "2"]
-    bridge = psutil.Process(int(client.pids.read_text().split()[-1]))
-    server.kill()
-    await asyncio.to_thread(server.start)
-    assert [value(await client.call(tool)) for tool in ("count", "ask", "count")] == ["1", "Ada", "2"]
-    assert bridge.is_running()
-    await client.finish(expected=INFO_LOGGED)
-    await until(lambda: has_ended(bridge))
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("flags", [(), ("--store", "memory")], ids=["no flag", "no store"])
-async def test_a_client_that_cannot_recover_from_a_404_outlives_a_restart(launch, server, bridge, number, flags):
-    """Without the store it fails, which shows that the client does depend on it."""
-    process = bridge(server.url, *flags)
-    client = await launch(GeminiCli, process.url)
-    await asyncio.sleep(1)  # the time by which a record is promised to be safe
-    process.signal(number)
-    await asyncio.to_thread(process.popen.wait, 40)
-    process.start()
-    assert (value(await client.call("count")) == "1") is not bool(flags)

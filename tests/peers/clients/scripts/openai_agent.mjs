@@ -1,9 +1,12 @@
-// An agent on `@openai/agents`, with one MCP server: `node openai_agent.mjs RUN`.
+// Agents on `@openai/agents`, each with one MCP client: `node openai_agent.mjs RUN`.
+// All clients are open from the start, and their agents run one after the other.
 import { Agent, MCPServerSSE, MCPServerStreamableHttp, Runner } from "@openai/agents";
-import { run, timeout } from "./driver.mjs";
+import { headers, run, timeout } from "./driver.mjs";
 
 const Server = run.transport === "sse" ? MCPServerSSE : MCPServerStreamableHttp;
-const server = new Server({ name: "old", url: run.url, timeout });
-await server.connect();
-await new Runner().run(new Agent({ name: "agent", mcpServers: [server] }), "go");
-await server.close();
+const servers = run.clients.map(({ url }) => new Server({ name: "old", url, timeout, requestInit: { headers } }));
+for (const server of servers) await server.connect();
+for (const server of servers) {
+  await new Runner().run(new Agent({ name: "agent", mcpServers: [server] }), "go", { maxTurns: 100 });
+}
+for (const server of servers) await server.close();

@@ -1,20 +1,19 @@
-// The Vercel AI SDK's MCP client: `node vercel.mjs RUN [NAME]`, where NAME is what the app calls itself.
+// The Vercel AI SDK's MCP client: `node vercel.mjs RUN`.
 import { createMCPClient, ElicitationRequestSchema } from "@ai-sdk/mcp";
-import { drive, run, text, timeout } from "./driver.mjs";
+import { drive, headers, run, text, timeout } from "./driver.mjs";
 
-const client = await createMCPClient({
-  clientName: process.argv[3],
-  transport: { type: run.transport, url: run.url },
-  onUncaughtError: (error) => console.error("Uncaught error:", error),
-  ...(run.answer && { capabilities: { elicitation: {} } }),
-});
-if (run.answer) {
-  client.onElicitationRequest(ElicitationRequestSchema, () => ({ action: "accept", content: run.answer }));
-}
-const tools = await client.tools();
+await drive(async ({ url, answer }) => {
+  const client = await createMCPClient({
+    transport: { type: run.transport, url, headers },
+    onUncaughtError: (error) => console.error("Uncaught error:", error),
+    ...(answer && { capabilities: { elicitation: {} } }),
+  });
+  if (answer) client.onElicitationRequest(ElicitationRequestSchema, () => ({ action: "accept", content: answer }));
+  const tools = await client.tools();
 
-await drive(Object.keys(tools), async (name, input) => {
-  const abortSignal = timeout && AbortSignal.timeout(timeout);
-  return text(await tools[name].execute(input, { toolCallId: name, messages: [], abortSignal }));
+  async function call(name, input) {
+    const abortSignal = timeout && AbortSignal.timeout(timeout);
+    return text(await tools[name].execute(input, { toolCallId: name, messages: [], abortSignal }));
+  }
+  return { tools: Object.keys(tools), call, close: () => client.close() };
 });
-await client.close();
