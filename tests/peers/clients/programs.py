@@ -24,6 +24,10 @@ HERE = Path(__file__).parent
 SCRIPTS = HERE / "scripts"
 PATIENCE = 90  # Only turns a hang into a failure that shows the program's output.
 CONNECTING_SECONDS = 40  # Longer than any of these programs tries to connect.
+NOT_RUN = (
+    "Not run: the connection to the server was replaced, and what earlier calls set up there is gone. "
+    "Set that up again, then repeat the call."
+)
 
 
 def installed(path):
@@ -139,6 +143,10 @@ class Program:
     async def values(self, *tools):
         """Call these tools without arguments, each in a turn of its own, and return the server's answers."""
         return [value(await self.call(tool)) for tool in tools]
+
+    async def think(self):
+        """Pause as a real model does. The bridge takes calls for parts of one turn until a second passes with none."""
+        await asyncio.sleep(2)
 
     async def next_client(self):
         """End the work of the script's client, and wait until the next one asks the model."""
@@ -374,6 +382,9 @@ class GoSdk(Program):
 
 class McpGo(GoSdk):
     library = "mcp-go"
+    # It says the first of the empty event that begins a resumable stream, and the second if a call's result
+    # overtakes the 202 for its own answer to a question.
+    harmless = ('of JSON input" message_len=0', 'context canceled"')
 
 
 class Rmcp(Program):

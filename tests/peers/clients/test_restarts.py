@@ -7,18 +7,12 @@ import signal
 import psutil
 import pytest
 
-from tests.peers.clients.programs import ClaudeCode, Codex, Codex2026, GeminiCli, value
+from tests.peers.clients.programs import NOT_RUN, ClaudeCode, Codex, Codex2026, GeminiCli, value
 from tests.support.client import until
 from tests.support.processes import has_ended
 
 pytestmark = pytest.mark.clients
 
-NOT_RUN = (
-    "Not run: the connection to the server was replaced, and what earlier calls set up there is gone. "
-    "Set that up again, then repeat the call."
-)
-# The bridge takes calls for parts of one turn until a second passes with none. A real model needs longer than that.
-THINKING_SECONDS = 2
 # Claude Code files all that a command writes to standard error under errors.
 INFO_LOGGED = r"\AServer stderr: (\S+ \[info +\] .*\n)+\Z"
 
@@ -41,7 +35,7 @@ async def test_no_call_of_claude_codes_turn_runs_on_lost_state(launch, server, b
     assert [NOT_RUN in each for each in results] == [True] * 4, results
     assert "Emptied" not in server.output
 
-    await asyncio.sleep(THINKING_SECONDS)
+    await client.think()
     results = await client.call_together(("select", {"project": "apples"}), ("delete_all", {}), ("count", {}))
     assert [value(each) for each in results] == ["apples", "apples", "1"]
     assert re.findall("Emptied (.*)", server.output) == ["apples"]
@@ -57,7 +51,7 @@ async def test_a_client_on_stdio_is_told_of_a_restart_of_the_server_and_goes_on(
 
     await restart(server)
     assert NOT_RUN in await client.call("count")
-    await asyncio.sleep(THINKING_SECONDS)
+    await client.think()
     assert await client.values("count", "count_and_ask", "count") == ["1", "Ada", "3"]
     assert bridge.is_running()
     await client.finish(expected=f"{INFO_LOGGED}|{NOT_RUN}")

@@ -14,6 +14,7 @@ import pytest
 
 from tests.peers.clients.programs import (
     HERE,
+    NOT_RUN,
     ClaudeCode,
     Codex,
     Codex2026,
@@ -257,10 +258,12 @@ async def test_the_cause_is_shown_when_the_upstream_was_never_reached(launch, br
 
 @pytest.mark.parametrize("kind", KNOWN_PROGRAMS)
 async def test_the_cause_is_shown_when_the_upstream_has_just_died(launch, bridge, server, kind):
-    url = bridge(server.url).url
-    running = await launch(kind, url)
+    front = bridge(server.url)
+    running = await launch(kind, front.url)
     assert value(await running.call("count")) == "1"
     server.kill()
-    newcomer, result = await asyncio.gather(launch(kind, url), running.call("count"))
-    assert CAUSE in result
+    await until(lambda: "connection lost" in front.output)
+    assert NOT_RUN in await running.call("count")
+    newcomer, _ = await asyncio.gather(launch(kind, front.url), running.think())
+    assert CAUSE in await running.call("count")
     assert await newcomer.reports(CAUSE)

@@ -16,20 +16,17 @@ RUN, LIBRARY = json.loads(sys.argv[1]), sys.argv[2]
 
 def sdk_client(url, answer):
     import mcp
+    from mcp.client.oauth import BearerAuth
     from mcp.client.sse import sse_client
     from mcp.types import ElicitResult
 
     async def fill(context, params):
         return ElicitResult(action="accept", content=answer)
 
-    def bearer(request):
-        request.headers["Authorization"] = f"Bearer {RUN['token']}"
-        return request
-
     options = {"read_timeout_seconds": RUN["timeout"], "elicitation_callback": fill if answer else None}
     if RUN["transport"] == "sse":
         return mcp.Client(sse_client(url), mode="legacy", **options)
-    return mcp.Client(url, mode=sys.argv[3], auth=bearer if RUN["token"] else None, **options)
+    return mcp.Client(url, mode=sys.argv[3], auth=BearerAuth(RUN["token"]) if RUN["token"] else None, **options)
 
 
 def fastmcp_client(url, answer):
