@@ -105,10 +105,11 @@ async def test_a_second_run_gets_the_default_profile_after_a_streamed_reply(play
     await run_twice(PythonSdk, playwright(bridge_flags=["--reply", "sse"]))
 
 
-async def test_the_browser_is_free_soon_after_its_client_is_killed(playwright, launch, site):
+async def test_the_browser_is_free_soon_after_its_client_is_killed(playwright, launch, site, tmp_path):
     """Both are connected from the start, so no newcomer prompts the bridge to look for clients that have left."""
     url = playwright()
-    ada, bob = await asyncio.gather(launch(TypeScript, url), launch(TypeScript, url))
+    # The server has one profile for each project folder.
+    ada, bob = await asyncio.gather(*(launch(ClaudeCode, url, project=tmp_path / "project") for _ in range(2)))
     assert "The page of ada" in await ada.call("browser_navigate", url=f"{site}/ada")
     assert IN_USE in await bob.call("browser_navigate", url=f"{site}/bob")
     await ada.kill()
@@ -116,7 +117,6 @@ async def test_the_browser_is_free_soon_after_its_client_is_killed(playwright, l
     while IN_USE in (result := await bob.call("browser_navigate", url=f"{site}/bob")) and time.monotonic() < deadline:
         await asyncio.sleep(1)
     assert "The page of bob" in result
-    await bob.finish()
 
 
 @pytest.mark.parametrize("kind", [PythonSdk, TypeScript])

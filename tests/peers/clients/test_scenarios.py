@@ -133,7 +133,8 @@ async def test_each_run_has_a_state_of_its_own(start, kind, route, front, server
     for client in (ada, bob):
         assert sorted(client.turn.tools) == TOOLS
         assert value(await client.call("add", a=2, b=40)) == "42"
-    assert server.connections()[0] == 2 or route == "direct"
+    if route != "direct":
+        assert server.connections() == (2, 0)
     if route == "local":
         report = await status(http, front)
         sessions = report["activeSessions"]
@@ -229,12 +230,16 @@ async def test_a_client_that_begins_with_discovery_takes_one_connection_when_ses
     await client.finish()
 
 
-async def test_the_connections_of_killed_clients_close(launch, bridge, server):
+async def test_the_connections_of_killed_clients_close(launch, bridge, server, http):
     """One has only connected, one has listed the tools, and one has called a tool."""
-    url = bridge(server.url).url
-    clients = [await launch(kind, url) for kind in (IdleTypeScript, TypeScript, TypeScript)]
+    front = bridge(server.url)
+    clients = [await launch(kind, front.url) for kind in (IdleTypeScript, TypeScript, TypeScript)]
     assert await clients[-1].values("count") == ["1"]
     assert server.connections() == (3, 0)
+    # The end of its GET stream is the only sign that a killed client gives, and it opens that in the background.
+    async with asyncio.timeout(30):
+        while {each["presence"] for each in (await status(http, front))["activeSessions"]} != {"here"}:
+            await asyncio.sleep(0.1)
     for client in clients:
         await client.kill()
     await until(lambda: server.connections() == (3, 3))
