@@ -26,6 +26,7 @@ class Exchange(Plain):
     messages: list[Message] = msgspec.field(default_factory=list)
     requests: list[Message] = msgspec.field(default_factory=list)  # those of the messages that need a response
     client: Client[Any] | None = None  # the one that it names
+    client_id: str = ""  # also if that client has ended
     _woken: asyncio.Future[None] | None = None
 
     def received(self, body: bytes | bytearray) -> None:
@@ -47,6 +48,7 @@ class Exchange(Plain):
 
     def join(self, client: Client[Any]) -> None:
         self.client = client
+        self.client_id = client.id
         client.access.shown_by(self.caller)
 
     def wake(self) -> None:

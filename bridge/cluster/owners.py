@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from bridge.cluster.store import Owned, Peer, Store, unavailable
 from bridge.core.base.caller import Caller
-from bridge.core.clients.record import binding_of, first_record, key_of
+from bridge.core.clients.record import Record, binding_of, first_record, key_of
 from bridge.core.status.clients import CLIENT_ID, STORED
 from bridge.errors import Failure, shutting_down
 from bridge.exchange import Exchange
@@ -83,7 +83,7 @@ class Search(Generic[Response]):
         peer = await self._store.maker(handle) if self._relay else None
         return await self._forward(peer) if peer else None
 
-    async def hand_over(self) -> Response:
+    async def find_substitute(self) -> Response:
         """New work for a replica that is draining: a balancer may not know that yet."""
         return await self._persist(self._forward_to_substitute)
 
@@ -121,8 +121,7 @@ class Search(Generic[Response]):
         if self._process.draining:
             return await self._forward_to_substitute()
         if adopted := await store.adopt(key_of(client_id), record):
-            with self._driver:
-                return self._clients.restore(client_id, caller, adopted, use_key)
+            return self._restore(client_id, adopted, use_key, new=False)
         return None
 
     async def _open(self, client_id: str, use_key: str, profile: Profile) -> Owned | Response | None:
@@ -131,11 +130,15 @@ class Search(Generic[Response]):
             return await self._forward_to_substitute()
         caller = self._exchange.caller
         record = first_record(self._upstream, client_id, caller, CLIENT_ID, profile)
-        record.called = int(await self._store.may_have_called(use_key))
         if not await self._store.claim(key_of(client_id), record, self._upstream.settings):
             return None
+        return self._restore(client_id, record, use_key, new=True)
+
+    def _restore(self, client_id: str, record: Record, use_key: str, *, new: bool) -> Owned:
+        if self._exchange.mount.retired:  # while the store was asked. Its successor will find the record
+            raise shutting_down("the upstream has been removed or replaced")
         with self._driver:
-            return self._clients.restore(client_id, caller, record, use_key, new=True)
+            return self._clients.restore(client_id, self._exchange.caller, record, use_key, new=new)
 
     async def _forward_to_substitute(self) -> Response | None:
         if self._relay is None:

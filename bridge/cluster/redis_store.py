@@ -15,7 +15,7 @@ from bridge.cluster.redis_client import finder_for
 from bridge.cluster.redis_link import Link, Unusable
 from bridge.cluster.redis_problems import REFUSED, REFUSED_BY_SENTINELS
 from bridge.cluster.redis_records import Backlog, decode, saving
-from bridge.cluster.store import DOUBT_SECONDS, Done, Owned, Peer, Store, unavailable
+from bridge.cluster.store import DOUBT_SECONDS, Done, Owned, Peer, Store, may_be_recreated, unavailable
 from bridge.core.clients.client import Action
 from bridge.core.clients.record import Record
 from bridge.errors import Failure, UsageError
@@ -43,6 +43,7 @@ class RedisStore(Store):
         self._me = Peer(self.id, reach.own_address(settings), self.secret)
         self._trust = network.trust(settings)
         self._link = Link(finder_for(redis_url.parse(settings.store or "")))
+        self._may_be_recreated = may_be_recreated(settings)
         self._tasks = Tasks()
         self._live: dict[str, Peer] = {}
         self._live_before: dict[str, Peer] = {}  # as of the store's last failure, in which it may have lost them
@@ -197,7 +198,8 @@ class RedisStore(Store):
                 return
         # The store is away, or the writer has another state of the client and may have stored that first.
         self._behind = True
-        self._backlog.add(client, "forget" if client.closed else "save")
+        if client.last_action:
+            self._backlog.add(client, client.last_action)
         self._write_later()
 
     def known_owner(self, key: str) -> Peer | None:
@@ -236,7 +238,9 @@ class RedisStore(Store):
     async def may_have_called(self, use_key: str) -> bool:
         # Living replicas store again what a failure has cost, but one that has died since cannot.
         doubtful = self._live_before.keys() - self._live.keys() and time.monotonic() < self._settled_at + DOUBT_SECONDS
-        return bool(await self._run("used", use_key) or doubtful)
+        with suppress(Failure):
+            return bool(doubtful or self.problem or await self._run("used", use_key, int(self._may_be_recreated)))
+        return True
 
     async def claim(self, key: str, record: Record, settings: Settings) -> bool:
         return bool(await self._run(*saving(key, record, self.id, settings)))

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,16 +19,29 @@ _SCHEMA = f"""
     );
     PRAGMA user_version = {SCHEMA_VERSION};
 """
+_COARSE_CLOCK_SECONDS = 0.02  # a file's time may lag by that much
 # The last is what a file without the table gives.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class SessionFile:
-    """It is opened when it is needed. Each method blocks, and only one thread may call them."""
+    """It is opened when it is needed. Each method blocks, and only one thread may work on the database."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, may_be_recreated: bool) -> None:
         self.path = path
+        self._may_be_recreated = may_be_recreated
+        self._gap = path.with_suffix(".gap")
         self._database: sqlite3.Connection | None = None
+
+    def note_gap(self) -> None:
+        """It may lack tool calls that were made until now. The note is an empty file, which a full disk still takes."""
+        with suppress(OSError):
+            self._gap.touch(0o600)
+
+    def last_gap(self) -> float:
+        with suppress(OSError):
+            return self._gap.stat().st_mtime + _COARSE_CLOCK_SECONDS
+        return 0.0
 
     def attempt(self, work: Callable[[sqlite3.Connection], T]) -> tuple[T, bool]:
         """Also says whether the file was damaged, and is now a new one."""
@@ -38,6 +52,7 @@ class SessionFile:
             self.close()  # it may have been opened only halfway
             if code_of(error) not in _DAMAGE:
                 raise
+            self.note_gap()
             for suffix in ("-wal", "-shm"):
                 Path(f"{self.path}{suffix}").unlink(missing_ok=True)
             aside = self.path.replace(self.path.with_suffix(".damaged"))
@@ -50,14 +65,14 @@ class SessionFile:
             make_private_folder(self.path.parent)
             os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite gives its other files this mode too
             self._database = sqlite3.connect(self.path)
-            self._database.execute(
-                "PRAGMA synchronous = FULL"
-            )  # that a client has called a tool must outlive a power cut
+            self._database.execute("PRAGMA synchronous = FULL")  # a first tool call must outlive a power cut
             self._database.execute("PRAGMA cache_size = -128")  # KiB; a record is seldom read
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA_VERSION:
                 raise sqlite3.NotSupportedError(f"it has version {version}, and this bridge reads {SCHEMA_VERSION}")
             if not version:
+                if self._may_be_recreated:
+                    self.note_gap()
                 self._database.executescript(_SCHEMA)
         return self._database
 

@@ -48,19 +48,18 @@ _UNUSABLE = (OSError, sqlite3.Error)
 
 
 class SqliteStore(Store):
-    """One file for each port. Only one thread touches it, and only a client's first tool call waits for a write.
+    """One file for each port. Only one thread touches it. Only a new ID and a first tool call wait for a write.
 
     While the file cannot be used, this says so once, keeps what it has to write, and tries again.
     """
 
     keeps_records = True
 
-    def __init__(self, folder: str, port: int) -> None:
+    def __init__(self, path: Path, may_be_recreated: bool) -> None:
         super().__init__()
-        self._file = SessionFile(Path(folder, f"sessions-{port}.sqlite"))
+        self._file = SessionFile(path, may_be_recreated)
         self._thread = ThreadPoolExecutor(1, "store")
         self._has_worked = False
-        self._doubts_until = 0.0
         self._closed = False
         self._unwritten: dict[str, Owned | None] = {}  # by key; None for one that has ended
         self._writer: asyncio.Task[None] | None = None
@@ -86,6 +85,8 @@ class SqliteStore(Store):
             self._waiting.append(done)
             self._hurry.set()
         elif done:
+            if durable:
+                self._file.note_gap()
             done()
 
     async def may_have_called(self, use_key: str) -> bool:
@@ -94,7 +95,8 @@ class SqliteStore(Store):
             row = await self._run(lambda file: file.execute(query, (use_key, time.time())).fetchone())
         except _UNUSABLE:
             return True
-        return bool(row and not self._has_ended(use_key)) or bool(self.problem) or time.monotonic() < self._doubts_until
+        doubtful = self.problem or time.time() < self._file.last_gap() + DOUBT_SECONDS
+        return bool(doubtful or (row and not self._has_ended(use_key)))
 
     async def look_up(self, key: str, settings: Settings) -> Record | None:
         query = "SELECT record FROM sessions WHERE key = ? AND server = ? AND expires > ?"
@@ -119,7 +121,8 @@ class SqliteStore(Store):
         return True
 
     async def adopt(self, key: str, record: Record) -> Record | None:
-        return msgspec.structs.replace(record, epoch=record.epoch + 1)
+        called = record.called or int(record.created <= self._file.last_gap())
+        return msgspec.structs.replace(record, epoch=record.epoch + 1, called=called)
 
     async def close(self) -> None:
         self._closing = True
@@ -158,6 +161,8 @@ class SqliteStore(Store):
                         await self._write_batch()
                     if time.monotonic() > self._purge_at:
                         await self._purge()
+                if waiting and self.problem:
+                    self._file.note_gap()
                 for done in waiting:
                     done()
                 if last_try:
@@ -212,8 +217,6 @@ class SqliteStore(Store):
             self.problem = "the file of sessions cannot be used"
             raise
         self._has_worked = True
-        if replaced:
-            self._doubts_until = time.monotonic() + DOUBT_SECONDS
         for session in self._owned() if replaced else ():
             self._write_later(session)
         return outcome

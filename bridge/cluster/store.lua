@@ -57,6 +57,8 @@ if action == 'beat' then
   if not unchanged then
     if redis.call('EXISTS', generation) == 1 then -- until the owners have caught up, a record may name a former one
       redis.call('SET', replaced, 1, 'PX', lease)
+    else
+      redis.call('SET', prefix .. 'young', 1, 'PX', DAY)
     end
     redis.call('SET', generation, run .. ' ' .. now())
   end
@@ -102,7 +104,7 @@ elseif action == 'save' then
   end
 
 elseif action == 'used' then
-  return redis.call('EXISTS', use(ARGV[3]))
+  return redis.call('EXISTS', use(ARGV[3])) + ARGV[4] * redis.call('EXISTS', prefix .. 'young')
 
 elseif action == 'forget' then
   local name, owner, _, version = session(ARGV[3])

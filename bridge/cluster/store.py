@@ -12,6 +12,7 @@ from bridge.core.clients.client import Action, Client
 from bridge.core.clients.record import Record
 from bridge.errors import Failure
 from bridge.settings import Settings
+from bridge.values import is_loopback
 
 # Once a store may have lost records, it doubts for this long that any client's own ID is new.
 DOUBT_SECONDS = 86400.0
@@ -28,6 +29,11 @@ class Peer:
     address: str
     secret: str = field(repr=False)
     draining: bool = False
+
+
+def may_be_recreated(settings: Settings) -> bool:
+    """As in a container, whose new and empty store may have replaced one that running clients rely on."""
+    return not is_loopback(settings.host)
 
 
 def unavailable(problem: str) -> Failure:

@@ -113,17 +113,15 @@ class Mount:
             self.clients.run(request, client)
         return stream
 
-    def resume(
-        self, retry: Message, caller: Caller, client: Client[Rounds] | None, form: Form, reader: Reader
-    ) -> Stream:
-        """A client has come back with answers."""
+    def resume(self, retry: Message, caller: Caller, client_id: str, form: Form, reader: Reader) -> Stream:
+        """A client has come back with answers. A result that waits for it outlives the client's end."""
         parked = self.parking.get(rawjson.text(retry.params["requestState"]))
-        if parked is None or not parked.is_repeated_by(retry, caller, _known_as(client)):
+        if parked is None or not parked.is_repeated_by(retry, caller, client_id):
             text = "requestState is unknown, used or expired, or belongs to another request. Start over without it."
             raise Failure("invalid_params", text)
         stream = Stream(parked.stream.buffer, [retry.id], form)
         stream.attach(reader, streaming=False)
-        if client:
+        if client := self.clients.by_id.get(client_id):
             client.touch()
         parked.resume(retry, caller, stream)
         return stream
@@ -153,5 +151,5 @@ class Mount:
         self.clients.close(failure, for_good=self.retired)
 
 
-def _known_as(client: Client[Rounds] | None) -> tuple[str, str]:
-    return (client.transport, client.name) if client else (SESSIONLESS, "")
+def _known_as(client: Client[Rounds] | None) -> tuple[str, str, str]:
+    return (client.transport, client.name, client.id) if client else (SESSIONLESS, "", "")

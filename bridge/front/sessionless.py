@@ -50,13 +50,13 @@ def call(exchange: Exchange, profile: stateless.Profile, form: Form, param_heade
 
 def resume(exchange: Exchange, form: Form) -> Stream:
     with exchange.driver:
-        return exchange.mount.resume(exchange.messages[0], exchange.caller, exchange.client, form, exchange)
+        return exchange.mount.resume(exchange.messages[0], exchange.caller, exchange.client_id, form, exchange)
 
 
 async def discover(exchange: Exchange, profile: stateless.Profile) -> bytes:
     request = exchange.messages[0]
     if exchange.client:
-        exchange.client.server_state.client_starts()
+        exchange.client.server_state.learn_past(may_have_called=False)  # one that is just starting expects nothing
     greeting, shared = await _greeting(exchange, profile.initialize_params)
     members = greeting.members
     rest = {key: raw for key, raw in members.items() if key not in ("protocolVersion", "serverInfo")}

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from bridge.cluster.store import Store
+from bridge.cluster.store import Store, may_be_recreated
 from bridge.core.base.caller import Caller
 from bridge.core.base.process import Process
 from bridge.core.base.upstream import Upstream
@@ -270,7 +271,7 @@ def _store(settings: Settings) -> Store:
     if not settings.store and settings.state_dir and settings.port:  # no client finds a free port again
         from bridge.cluster.sqlite_store import SqliteStore
 
-        return SqliteStore(settings.state_dir, settings.port)
+        return SqliteStore(Path(settings.state_dir, f"sessions-{settings.port}.sqlite"), may_be_recreated(settings))
     if not settings.replicated:
         return Store()
     try:

@@ -63,7 +63,13 @@ class Gate:
                 return found
             client = found
         if client is None:
+            exchange.client_id = claim.client_id
             return None
+        if claim.use_key and not client.server_state.past_is_known and _calls_a_tool(exchange):
+            keeps_state = not exchange.mount.settings.keeps_no_state
+            may_have_called = keeps_state and await self._store.may_have_called(claim.use_key)
+            client.server_state.learn_past(may_have_called=may_have_called)
+            return await self.admit(exchange, claim)  # the client may have ended or moved meanwhile
         caller = exchange.caller
         check_owner(caller, claim.client_id, client.access.binding, client.transport == claim.transport)
         if client.transport == OLD_TRANSPORT:  # where the query that counts is that of the stream's URL
@@ -90,4 +96,8 @@ class Gate:
                 return await search.find(claim.client_id, claim.use_key, claim.opens)
             if claim.transport == OLD_TRANSPORT:  # its session would end with this process, which relays the stream
                 raise shutting_down()
-            return await search.hand_over()
+            return await search.find_substitute()
+
+
+def _calls_a_tool(exchange: HttpExchange) -> bool:
+    return any(request.method == "tools/call" for request in exchange.requests)

@@ -163,6 +163,8 @@ def _problem(message: Message) -> str | None:
         return None if answers else 'it needs a "method", or an "id" with a "result" or an "error"'
     if not message.method:
         return '"method" must be a string'
+    if message.method == "tools/call" and not message.id:  # a server might run it, and no answer could refuse it
+        return 'a tool call needs an "id"'
     if "id" in fields and not message.id:
         return '"id" must be a string or a number'
     try:

@@ -130,9 +130,7 @@ class Conversation:
         """`server_state` is that of the client who makes the call."""
         call.start(self._send_again, self._ended, server_state)
         self.calls[call] = None
-        if call.server_state and call.server_state.refuses_at_once(self.line.connection):
-            call.end(state_lost())
-        else:
+        if not self._refuses(call):
             self._send(call)
 
     def request(
@@ -221,6 +219,16 @@ class Conversation:
             self.send_waiting()
         else:
             self._offer(call, liveness)
+
+    def _refuses(self, call: Call) -> bool:
+        state = None if call.task_id else call.server_state
+        if lost := bool(state and state.refuses_at_once(self.line.connection)):
+            call.end(state_lost())
+        return lost
+
+    def _refuse_waiting(self) -> None:
+        for call in self.waiting():
+            self._refuses(call)
 
     def _send_again(self, call: Call) -> None:
         self._send(call)
@@ -351,4 +359,6 @@ class Conversation:
             self._task_tokens.clear()
             self.line.lost(failure, previous)
         self.questions.withdraw_all(failure)
+        if self.calls:
+            self._clock.after(0, self._refuse_waiting)  # by then it is known which of them have not run
         self.line.connect_if_wanted()

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from bridge.core.base.clock import Clock
 from bridge.core.link.connection import Connection
 
-# Refusals end once no tool call has come for the first time, or after the second in any case.
+# Refusals end once no tool call has come for PAUSE_SECONDS, and after LONGEST_REFUSAL_SECONDS in any case.
 PAUSE_SECONDS = 1.0
 LONGEST_REFUSAL_SECONDS = 10.0
 # In place of a connection's id: tool calls went on one of another process's, or nobody knows whether there were any.
@@ -36,12 +36,11 @@ SEND, WAIT, REFUSE = Admission
 class ServerState:
     """What one client may have set up at its server. `save` is None for a client of which no record is kept."""
 
-    __slots__ = ("_calls", "_clock", "_connection_id", "_refuses_at_most_until", "_refuses_until", "_save", "_saving")
-
     def __init__(self, clock: Clock, save: Save | None) -> None:
         self._clock = clock
         self._save = save
         self._saving = False
+        self.past_is_known = False  # an ID that its client has chosen may have had another client before
         self._connection_id = 0  # until its first tool call
         self._calls = 0  # those that may have run on that connection
         self._refuses_until = self._refuses_at_most_until = 0.0
@@ -56,20 +55,23 @@ class ServerState:
         """Without its present connection, the client's next tool call would be refused."""
         return bool(self._calls)
 
-    def inherit(self, *, certain: bool) -> None:
-        """The client has called a tool in another process, or may have."""
-        self._connection_id = _ELSEWHERE if certain else _UNKNOWN
+    def inherit(self) -> None:
+        """The client has called a tool in another process."""
+        self._connection_id = _ELSEWHERE
         self._calls = 1
+        self.past_is_known = True
 
-    def client_starts(self) -> None:
-        """A client that is just starting expects nothing."""
-        if self._connection_id == _UNKNOWN:
-            self._calls = 0
+    def learn_past(self, *, may_have_called: bool) -> None:
+        """Only the first word on it counts, since later the store tells of this client's own calls."""
+        if may_have_called and not self.past_is_known:
+            self._connection_id = _UNKNOWN
+            self._calls = 1
+        self.past_is_known = True
 
     def refuses_at_once(self, connection: Connection | None) -> bool:
-        """For a tool call that has just come. If it waited for the server, its client might give up untold."""
+        """Tells the client, if true. A tool call must not wait for the server first, or it may be given up untold."""
         if self._connection_id != _UNKNOWN:
-            self._look_for_loss(connection)
+            self._begin_refusing_if_lost(connection)
         return self._refuses(self._clock.now)
 
     def admit(self, connection: Connection, came_at: float, on_saved: Callable[[], None]) -> Admission:
@@ -77,7 +79,7 @@ class ServerState:
         if self._connection_id != connection.id:
             if self._connection_id == _UNKNOWN and not connection.keeps_state:
                 self._calls = 0
-            self._look_for_loss(connection)
+            self._begin_refusing_if_lost(connection)
         if self._refuses(came_at):
             return REFUSE
         if not connection.keeps_state:
@@ -105,7 +107,7 @@ class ServerState:
         self._saving = False
         on_saved()
 
-    def _look_for_loss(self, connection: Connection | None) -> None:
+    def _begin_refusing_if_lost(self, connection: Connection | None) -> None:
         if self._calls and not (connection and connection.id == self._connection_id and not connection.failure):
             self._calls = 0
             self._refuses_until = self._clock.now + PAUSE_SECONDS

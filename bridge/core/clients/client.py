@@ -33,8 +33,8 @@ A = TypeVar("A", Outbox, Rounds)
 Action = Literal["save", "release", "forget", "delete"]
 Presence = Literal["here", "gone", "unknown"]
 
-# A client that has closed its GET stream, and lives, opens another within the first time. From then on a newcomer of
-# the same caller may have its place. After the second time it has left, and its connection closes.
+# A client that has closed its GET stream, and lives, opens another within RETURN_SECONDS. From then on a newcomer of
+# the same caller may have its place. After LEFT_SECONDS it has left, and its connection closes.
 RETURN_SECONDS = 2.0
 LEFT_SECONDS = 10.0
 
@@ -84,6 +84,7 @@ class Client(Generic[A]):
         self.opening = False  # `initialize` is under way
         self.borrowers = 0  # in the pool: those who rely on its conversation without a call, so that it must not end
         self.closed = False
+        self.last_action: Action | None = "save"  # what is to become of its record
         self.dialer = dialer
         self._clock = dialer.process.clock
         self._on_end = on_end
@@ -235,7 +236,7 @@ class Client(Generic[A]):
             self._leaving_timer = self._clock.after(RETURN_SECONDS, self._has_left)
 
     def _give_way(self) -> bool:
-        if idle := not self.audience.calls:
+        if idle := not (self.audience.calls or self.conversation.line.connecting):
             self.rest("its client has left")
         return idle
 
@@ -291,6 +292,7 @@ class Client(Generic[A]):
         if self.closed:
             return
         self.closed = True
+        self.last_action = action
         self._timer.cancel()
         self._forget_leaving()
         self.dialer.limits.sessions.remove(self)
@@ -343,7 +345,7 @@ class Client(Generic[A]):
         self.created = record.created
         self.epoch = record.epoch
         if record.called and not self.upstream.settings.keeps_no_state:
-            self.server_state.inherit(certain=not new)
+            self.server_state.inherit()
         if not new:
             self.access.adopted(had_credentials=bool(record.demands))
             self.access.demand(record.demands if record.forwarding == forwarding_of(self.upstream.settings) else 0)

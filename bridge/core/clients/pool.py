@@ -188,8 +188,8 @@ class Pool:
         client.call_ended()
         line = client.conversation.line
         # Without --sharing, a connection that turns out to keep state must serve no further request.
-        keeps_state = line.connection and line.connection.keeps_state and not self._upstream.settings.shares_state
-        reusable = line.greeting and not (keeps_state or isinstance(self._keys.get(client), _OneOff))
+        is_private = line.connection and line.connection.keeps_state and not self._upstream.settings.shares_state
+        reusable = line.greeting and not (is_private or isinstance(self._keys.get(client), _OneOff))
         if not reusable and _is_unused(client):
             client.end("no longer needed")
         if self._queues:

@@ -86,16 +86,16 @@ class Clients:
             client.server_state.close()
             text = f"none of the {roster.limit} sessions (--max-sessions) is free for this caller. Try again shortly."
             raise Failure("at_capacity", text)
-        if self._all_share:
-            try:
+        try:
+            if self._all_share:
                 host = self.pool.borrow(client.caller)
-            except Failure:
-                roster.remove(client)
-                raise
-            leave = partial(self.pool.give_back, host)
-            client.join(Guest(host.audience, client.caller, client.audience, host.touch, leave))
-        else:
-            client.converse(initialize_params, client.caller)
+                leave = partial(self.pool.give_back, host)
+                client.join(Guest(host.audience, client.caller, client.audience, host.touch, leave))
+            else:
+                client.converse(initialize_params, client.caller)
+        except Failure:
+            roster.remove(client)
+            raise
         self.by_id[client.id] = client
 
     def _forget(self, client: Client[Any]) -> None:

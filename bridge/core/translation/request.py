@@ -44,9 +44,9 @@ class Request:
         stream: Stream,
         profile: stateless.Profile | None,
         param_headers: dict[str, str] | None,
-        known_as: tuple[str, str],
+        known_as: tuple[str, str, str],
     ) -> None:
-        """`known_as` is the client's transport and its name if it has one."""
+        """`known_as` is the client's transport, and its name and id if it has them."""
         self.caller = caller
         self.stream = stream
         self.profile = profile
@@ -71,7 +71,7 @@ class Request:
         self._held = 0  # bytes charged to the budget while it is parked
         self._outcome: Outcome | None = None  # if it came while the request was parked
         self._timer = NO_TIMER  # closes the round, or ends the parking
-        self._known_as = known_as
+        self._transport, self._client_name, self._client_id = known_as
         self._visit: Visit | None = None  # while the call waits to be made a second time
         self._start: Callable[[Request], None] = ignore
         self.call = self._new_call(message, caller.credentials)
@@ -79,7 +79,7 @@ class Request:
 
     def _new_call(self, message: Message, credentials: Credentials) -> Call:
         profile = self.profile
-        transport, session_name = self._known_as
+        transport = self._transport
         call = Call(
             self._upstream,
             self._dialer.status,
@@ -91,7 +91,7 @@ class Request:
             bool(profile),
         )
         client = (profile.name, transport, revisions.STATELESS) if profile else ("", transport, "")
-        call.introduce(client, self.caller, session_name, self.caller.logged)
+        call.introduce(client, self.caller, self._client_name, self.caller.logged)
         return call
 
     @property
@@ -131,7 +131,7 @@ class Request:
     def _hang_up(self) -> None:
         self.cancel(Failure("cancelled", "the client closed the response"))
 
-    def is_repeated_by(self, retry: Message, caller: Caller, known_as: tuple[str, str]) -> bool:
+    def is_repeated_by(self, retry: Message, caller: Caller, client_id: str) -> bool:
         first = self.call.message
 
         def same(key: str) -> bool:
@@ -139,7 +139,7 @@ class Request:
             other = first.params.get(key)
             return one == other or (rawjson.value(one) or None) == (rawjson.value(other) or None)
 
-        mine = (caller.principal, known_as) == (self.caller.principal, self._known_as)
+        mine = (caller.principal, client_id) == (self.caller.principal, self._client_id)
         return mine and retry.method == first.method and same(revisions.MAY_ASK[first.method]) and same("arguments")
 
     def resume(self, retry: Message, caller: Caller, stream: Stream) -> None:

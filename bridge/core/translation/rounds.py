@@ -77,9 +77,7 @@ class Rounds:
     def working(self) -> bool:
         return bool(self.calls)
 
-    @property
-    def pinned(self) -> bool:
-        return bool(self.calls)
+    pinned = working
 
     @property
     def full(self) -> bool:

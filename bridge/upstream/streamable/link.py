@@ -58,7 +58,8 @@ class StreamableLink:
         self._expected_name = expected_name
         self._visitor = Visitor(client)
         self._on_answer: Callable[[], object] | None = None
-        self._session_id = ""
+        self._session_id = ""  # it is never dropped: a server might run a request that names no session
+        self._session_ended = False
         self._awaited = 0  # replies
         self._revision = ""  # empty until `initialize` has been answered
         self._initialized = asyncio.Event()
@@ -115,11 +116,11 @@ class StreamableLink:
                 self._initialized.set()
 
     async def delete(self) -> None:
-        if self._session_id:
+        if self._session_id and not self._session_ended:
             with suppress(Failure, *TRANSPORT_ERRORS):
                 async with asyncio.timeout(_DELETE_SECONDS):
                     (await self._request("DELETE", self._connection.credentials, _ACCEPT_BOTH)).release()
-            self._session_id = ""
+            self._session_ended = True
 
     # The handshake.
 
@@ -263,7 +264,7 @@ class StreamableLink:
                 # A server that shuts down may close this stream first, and still finish its calls.
                 gone = failure.reason == "upstream_unreachable" and not self._awaited
                 if gone or (has_stream and status in (400, 404) and not resuming):
-                    self._session_id = ""
+                    self._session_ended = True
                     if gone:
                         raise self._upstream.failure("upstream_lost", "has gone away.") from None
                     raise self._upstream.failure("upstream_lost", "has forgotten the session.", status=status) from None

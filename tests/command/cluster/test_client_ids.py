@@ -4,6 +4,8 @@ import asyncio
 import copy
 import itertools
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -195,3 +197,46 @@ async def test_without_records_only_discovery_shows_that_a_client_is_new(old, br
     await restart(process)
     await starting.is_told_of_lost_state()
     assert await count(starting) == 1
+
+
+async def test_an_id_that_other_credentials_have_used_since_it_opened_is_told(old, bridge, http):
+    process = bridge(old.url)
+    first = Modern(http, process.url, FIRST)
+    second = via(process, first, SECOND)
+    listing = second.start(request("prompts/list"))
+    peer, message = await old.next()
+    await peer.reply(message, {"prompts": []})
+    await (await listing).all()
+    assert await count(first) == 1
+    await second.is_told_of_lost_state()
+
+
+@pytest.mark.parametrize("kind", ["file", "redis"])
+async def test_a_new_store_on_a_public_address_may_have_replaced_one(old, bridge, http, request, kind):
+    """As when a container is made anew."""
+    where = ("--store", request.getfixturevalue("store").url, "--advertise", "http://127.0.0.1:1")
+    process = bridge(old.url, "--host", "0.0.0.0", *(where if kind == "redis" else ()))
+    await restart(process)
+    assert await count(await Modern(http, process.url).discover()) == 1
+    await Modern(http, process.url).is_told_of_lost_state()
+
+
+async def test_a_first_call_that_the_file_could_not_take_is_not_forgotten(old, bridge, http, tmp_path):
+    process = bridge(old.url, "--state-dir", tmp_path)
+    clients = [await Client(http, process.url).initialize(), await Modern(http, process.url).discover()]
+    with closing(sqlite3.connect(tmp_path / f"sessions-{process.port}.sqlite")) as other:
+        await until(lambda: other.execute("SELECT count(*) FROM sessions").fetchone() == (2,))
+        other.execute("BEGIN EXCLUSIVE")
+        assert [await count(client) for client in clients] == [1, 1]
+        process.signal(signal.SIGKILL)
+        await asyncio.to_thread(process.popen.wait, 40)
+    await asyncio.to_thread(process.start)
+    for client in clients:
+        await client.is_told_of_lost_state()
+
+
+async def test_a_tool_call_without_an_id_is_never_sent(old, bridge, http):
+    client = await Client(http, bridge(old.url).url).initialize()
+    call = {key: content for key, content in tool("count").items() if key != "id"}
+    assert reason(await client.ask(call)) == "invalid_request"
+    assert await count(client) == 1

@@ -36,9 +36,10 @@ async def test_a_fault_shows_after_one_failed_request_and_goes_after_one_good_on
         assert {"state": "untried", "since": None, "up": []}.items() <= (await told(bridge)).items()
         assert "error" in await attempt()
         down, (cause, fix) = await told(bridge), FAULTS[name]
-        assert (down["state"], down["cause"], down["errors"], down["up"]) == ("unreachable", cause, 1, [0])
+        requests = 1 if era == "session" else 2  # that client begins with `server/discover`
+        assert (down["state"], down["cause"], down["errors"], down["up"]) == ("unreachable", cause, requests, [0])
         assert fix in down["fix"]
-        assert [error["error"] for error in down["lastErrors"]] == [down["error"]]
+        assert [failure["error"] for failure in (await listing(bridge))["failures"]] == [down["error"]] * requests
         assert [client["connected"] for client in (await listing(bridge))["clients"]] == [False]
         await fault.mend()
         assert "result" in await attempt()
@@ -49,7 +50,9 @@ async def test_a_fault_shows_after_one_failed_request_and_goes_after_one_good_on
 
 @pytest.mark.parametrize(("status", "cause"), [(401, "credentials"), (502, "unreachable"), (None, "no_answer")])
 async def test_a_fault_that_begins_under_an_open_connection_shows_too(old, embed, status, cause):
-    bridge = await embed(upstream_header=("X-API-Key: k",), request_timeout=0.3, forward_cancel=False)
+    bridge = await embed(
+        upstream_header=("X-API-Key: k",), request_timeout=0.3, forward_cancel=False, stateless_upstream=True
+    )
     client, mended = await bridge.session(), asyncio.Event()
 
     async def on_post(*_):
@@ -75,7 +78,7 @@ async def test_a_path_that_breaks_shows_although_an_older_connection_lives(old, 
 
 
 async def test_a_server_that_drops_its_stream_at_every_call_shows(old, embed):
-    bridge, causes = await embed(), []
+    bridge, causes = await embed(stateless_upstream=True), []
     client = await bridge.session()
     for _ in range(3):
         pending = client.start(tool("crash"))
@@ -128,8 +131,7 @@ async def test_clients_of_every_kind_are_listed_with_the_tools_that_passed(old, 
     stream, unmoved = await open_old(http, bridge.base, headers=allowed)
     await unmoved.post(hello(name="old"))
     await stream.next()
-    await bridge.modern(allowed, name="pooled").result("count")
-    await (await bridge.modern(allowed, name="baked").discover()).result("count")
+    await (await bridge.modern(allowed, name="pinned").discover()).result("count")
     assert (await told(bridge))["tools"] is None
     pending = (await bridge.session(allowed, name="plain")).start(request("tools/list"))
     peer, call = await old.next()
@@ -138,8 +140,7 @@ async def test_clients_of_every_kind_are_listed_with_the_tools_that_passed(old, 
     await (await pending).all()
     assert [(each["client"], each["transport"], each["connected"]) for each in (await listing(bridge))["clients"]] == [
         ("plain", "streamable-http", True),
-        ("baked", "cookie", True),
-        ("pooled", "sessionless", True),
+        ("pinned", "client-id", True),
         ("old", "sse", True),
         ("stranger/1", "", False),
     ]
@@ -153,7 +154,7 @@ async def test_strangers_cannot_push_clients_off_the_list(embed):
         await bridge.client({"User-Agent": f"stranger/{number}"}).ask(hello())
     found = await listing(bridge)
     assert found["counts"]["clients"] == {"total": 1001, "matching": 1001, "forgotten": 20}
-    assert (len(found["clients"]), len(found["upstreams"][0]["lastErrors"])) == (1000, 20)
+    assert len(found["clients"]) == 1000
     assert [client["client"] for client in (await listing(bridge, q="regular"))["clients"]] == ["regular"]
 
 

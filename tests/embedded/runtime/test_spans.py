@@ -118,7 +118,7 @@ async def test_a_prompt_names_its_spans(collector, embed, old):
     await (await asked).all()
     found = attributes((await collector.pair("prompts/get review"))[0])
     assert (found["gen_ai.prompt.name"], found["mcp.protocol.version"]) == ("review", "2026-07-28")
-    assert not found.keys() & {"gen_ai.operation.name", "gen_ai.tool.name", "mcp.session.id"}
+    assert not found.keys() & {"gen_ai.operation.name", "gen_ai.tool.name"}
 
 
 @pytest.mark.parametrize("modern", [False, True])

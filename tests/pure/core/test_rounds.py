@@ -1,7 +1,7 @@
 """Questions in the conversation of a client with an ID, where any of its calls may carry them."""
 
 from bridge.core.delivery.outbox import UNDELIVERED_SECONDS
-from tests.pure.core.world import World
+from tests.pure.core.world import Response, World, decode
 from tests.support.client import reason, request, retry, tool
 
 
@@ -77,3 +77,18 @@ def test_a_timeout_keeps_the_connection():
     response, _ = start(world, client)
     world.advance(15)
     assert (reason(response.last), client.count()) == ("upstream_timeout", 2)
+
+
+def test_a_result_that_waits_for_its_client_outlives_the_clients_release():
+    world = World()
+    client = world.modern(client_id="own")
+    response, call = start(world, client)
+    ask(world, "q")
+    world.peer.send(method="notifications/cancelled", params={"requestId": "q"})
+    world.peer.reply(call, {"content": []})
+    world.mount.clients.release_idle()
+    assert client.session.closed
+    again = Response(world)
+    message = decode(retry(tool("work"), response.last, {}))
+    again.read(world.mount.resume(message, client.caller, client.session.id, "auto", again))
+    assert again.last["result"]["content"] == []

@@ -214,3 +214,15 @@ def test_discovery_clears_only_the_doubt_about_a_new_id(discovers):
     world.peer.cut()
     client.discover()
     assert refused(client)
+
+
+def test_a_call_that_comes_back_is_refused_without_waiting_for_the_server():
+    """Its client might give up first, and would then never have been told."""
+    world = World()
+    client = world.session()
+    client.count()
+    world.on_post = lambda *_: refusal(404)
+    world.on_get = lambda _: world.HOLD
+    response = client.post(tool("count"))
+    world.advance(3)
+    assert is_state_lost(response.last)

@@ -252,23 +252,25 @@ class ModernClient:
             META + "clientCapabilities": capabilities,
         }
 
-    def _find(self, profile):
+    def _find(self, profile, method=""):
         """As the gate and a store would find or open it."""
         if self.client_id:
             client_id, use_key = ids_of("", self.client_id, self.caller.principal)
             record = first_record(self.world.upstream, client_id, self.caller, CLIENT_ID, profile)
-            record.called = use_key in self.world.used
             self.session = self.world.mount.clients.restore(client_id, self.caller, record, use_key, new=True)
+            if method == "tools/call":
+                used = use_key in self.world.used and not self.world.upstream.settings.keeps_no_state
+                self.session.server_state.learn_past(may_have_called=used)
         return self.session
 
     def post(self, message):
         params, mount, response = message.get("params", {}), self.world.mount, Response(self.world)
         message = decode({**message, "params": {**params, "_meta": {**self.meta, **params.get("_meta", {})}}})
         profile = stateless.validate(message, "2026-07-28")
-        caller, client = self.caller, self._find(profile)
+        caller, client = self.caller, self._find(profile, message.method)
         self.world.settle()  # it may have displaced another, whatever becomes of the request
         if "requestState" in params:
-            return response.read(mount.resume(message, caller, client, "auto", response))
+            return response.read(mount.resume(message, caller, client.id if client else "", "auto", response))
         if message.method == "subscriptions/listen":
             return response.read(mount.listen(message, caller, client, profile, response))
         return response.read(mount.call([message], caller, client, profile, "auto", response))
@@ -279,7 +281,7 @@ class ModernClient:
         profile = stateless.profile_of(decode(request("server/discover", {"_meta": self.meta})))
         client = self._find(profile)
         if client:
-            client.server_state.client_starts()
+            client.server_state.learn_past(may_have_called=False)
             client.touch()
             afterwards = partial(clients.end_if_never_connected, client)
         else:
