@@ -43,7 +43,7 @@ test-load: .venv/test-ready $(PEERS) ## Chaos, rolling restarts, and thousands o
 test-node: .venv/test-ready $(PEERS) .peers/envoy/ready tests/peers/node/node_modules ## Conformance, TypeScript peers and balancers; needs Node 22, and what .ci/run installs
 	$(BIN)/pytest $(PARALLEL) -m node $(ARGS)
 
-test-clients: .venv/test-ready .peers/mcp-1.30.0/ready .peers/clients/ready tests/peers/clients/node_modules ## Real clients; needs Linux, Node 22, chromium, and crush as .ci/run installs it
+test-clients: .venv/test-ready .peers/mcp-1.30.0/ready .peers/clients/ready .peers/go-clients/ready .peers/rust-client/ready tests/peers/clients/node_modules ## Real clients; needs Linux, Node 22, Go 1.26, Rust 1.88, chromium, redis-server, nginx, and crush as .ci/run installs it
 	tests/peers/clients/loopback-only.sh $(BIN)/pytest $(PARALLEL) -m clients $(ARGS)
 
 test-servers: .venv/test-ready $(SERVERS) tests/peers/node/node_modules tests/peers/servers/node_modules ## Real servers; needs Linux, Node 22, Go 1.25, a JDK 17 and Maven
@@ -141,6 +141,15 @@ endef
 
 .peers/mcp-%/ready: tests/peers/interop/requirements/mcp-%.txt
 	$(environment)
+
+.peers/go-clients/ready: $(wildcard tests/peers/clients/go/*)
+	PATH="$(CURDIR)/.peers/go/bin:$$PATH" CGO_ENABLED=0 go -C $(<D) build -buildvcs=false -o "$(CURDIR)/$(@D)/client"
+	@touch $@
+
+# .ci/run puts Rust in .peers/rust on a machine that has none, or an older one.
+.peers/rust-client/ready: tests/peers/clients/rust/Cargo.toml tests/peers/clients/rust/src/main.rs
+	PATH="$(CURDIR)/.peers/rust/bin:$$PATH" cargo build --quiet --manifest-path $< --target-dir $(@D)
+	@touch $@
 
 .peers/clients/ready: tests/peers/clients/requirements.txt
 	$(environment)
