@@ -23,10 +23,12 @@ Address = tuple[str, int]
 # Linux's sock_diag(7). A request that names one socket costs the same however many others there are.
 _NETLINK_SOCK_DIAG = 4
 _BY_FAMILY = 20
+_ALL_STATES = 0xFFF
+_NO_COOKIE = 2**64 - 1
 # The length, type and flags of the message; the family, protocol and states; the ports and addresses; no cookie.
 _REQUEST = struct.Struct("=IHH8x BBxxI 36s 4x Q")
-# The type of the message; the ports and addresses; the user; the inode.
-_ANSWER = struct.Struct("=4xH10x 4x 36s 12x 12x I I")
+# The type of the message; the remote port; the user; the inode.
+_ANSWER = struct.Struct("=4xH10x 6xH 56x I I")
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -83,23 +85,33 @@ def _ask_kernel(peer: Address, own: Address) -> Whose | None:
     """None on a system that has no such question. Raises OSError if it is short of files or memory."""
     if sys.platform != "linux":
         return None
-    family = socket.AF_INET6 if ":" in peer[0] else socket.AF_INET
-    ports = struct.pack("!HH", peer[1], own[1])
-    named = ports + b"".join(socket.inet_pton(family, host).ljust(16, b"\0") for host, _ in (peer, own))
+    found = _look_up(peer, own)
+    if found is None:
+        # A socket that was reset is gone, which the kernel reports as it does a lack of sock_diag. In the other
+        # direction it finds the bridge's listener, if it can be asked at all.
+        return Whose.UNKNOWN if _look_up(own, peer) else None
+    remote_port, user, inode = found
+    # A socket that its program has closed has no inode, and is shown as root's. Failing that, a listener may be found.
+    if not inode or remote_port != own[1]:
+        return Whose.UNKNOWN
+    return Whose.OURS if user in (0, os.geteuid()) else Whose.ANOTHERS
+
+
+def _look_up(local: Address, remote: Address) -> tuple[int, int, int] | None:
+    """The remote port, the user and the inode of the socket that would get a packet from `remote` to `local`."""
+    if sys.platform != "linux":
+        return None
+    family = socket.AF_INET6 if ":" in local[0] else socket.AF_INET
+    named = struct.pack("!HH", local[1], remote[1])
+    named += b"".join(socket.inet_pton(family, host).ljust(16, b"\0") for host, _ in (local, remote))
+    request = _REQUEST.pack(_REQUEST.size, _BY_FAMILY, 1, family, socket.IPPROTO_TCP, _ALL_STATES, named, _NO_COOKIE)
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, _NETLINK_SOCK_DIAG) as kernel:
-            kernel.send(
-                _REQUEST.pack(_REQUEST.size, _BY_FAMILY, 1, family, socket.IPPROTO_TCP, ~0 & 0xFFF, named, 2**64 - 1)
-            )
+            kernel.send(request)
             answer = kernel.recv(8192)
     except OSError as error:
         if error.errno in _SHORTAGES:
             raise
         return None
-    kind, found, user, inode = _ANSWER.unpack_from(answer.ljust(_ANSWER.size, b"\0"))
-    if kind != _BY_FAMILY:
-        return None
-    # A socket that its program has closed has no inode, and is shown as root's. Failing that, a listener may be found.
-    if not inode or found[:4] != ports:
-        return Whose.UNKNOWN
-    return Whose.OURS if user in (0, os.geteuid()) else Whose.ANOTHERS
+    kind, port, user, inode = _ANSWER.unpack_from(answer.ljust(_ANSWER.size, b"\0"))
+    return (socket.ntohs(port), user, inode) if kind == _BY_FAMILY else None
