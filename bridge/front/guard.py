@@ -2,7 +2,7 @@
 
 import hmac
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 from aiohttp import hdrs, web
@@ -38,7 +38,7 @@ class Guard:
         self,
         settings: Settings,
         users: SocketUsers,
-        operators_headers: Container[str] = (),
+        operators_headers: Collection[str] = (),
         left_out: Callable[[Headers], None] = ignore,
     ) -> None:
         self._settings = settings
@@ -65,12 +65,14 @@ class Guard:
         self._traced = [name for name in _TRACE_HEADERS if name not in operators_headers and name not in names]
         self._forwards_query = settings.forward_query and forwards
         self._own_parameters = ("sessionId", "access_token") if settings.jwt_issuer else ("sessionId",)
-        taken = (*names, *settings.caller_header, *settings.claims_by_header)
+        taken = (*names, *operators_headers, *settings.caller_header, *settings.claims_by_header)
         self._own_headers = own_headers.OwnHeaders({name.lower() for name in taken})
         # A header could misuse the trust that the server has in the bridge, or be a gateway's secret.
         trusted = settings.lends or settings.guarded or not settings.forward_auth
         behind_gateway = settings.public_url or settings.caller_header
-        self._passes_headers = not (trusted or behind_gateway or settings.sharing in ("all", "single"))
+        # A server may read a header only when a connection opens, and apply it to the next client's calls.
+        shared = settings.shares_state and settings.sharing != "none"
+        self._passes_headers = not (trusted or behind_gateway or shared)
 
     def check_place(self, request: web.Request) -> None:
         """Keeps out foreign web pages, also those that point their own name at this machine."""

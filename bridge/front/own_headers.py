@@ -24,16 +24,15 @@ class OwnHeaders:
 
     def __init__(self, taken: set[str]) -> None:
         self._taken = taken
-        self._sorted: dict[
-            tuple[str, ...], tuple[tuple[str, ...], bool]
-        ] = {}  # a client sends the same names each time
+        # A client sends the same names each time.
+        self._sorted: dict[tuple[str, ...], tuple[tuple[str, ...], bool]] = {}
 
     def of(self, headers: CIMultiDictProxy[str]) -> tuple[Headers, bool]:
         """Also says whether the request came through a proxy."""
         names, proxied = self._sorted.get(sent := tuple(headers)) or self._sort(sent)
         if not names:
             return (), proxied
-        of_this_hop = {name.strip().lower() for name in headers.get("Connection", "").split(",")}
+        of_this_hop = {name.strip().lower() for name in ",".join(headers.getall("Connection", ())).split(",")}
         pairs = (
             (name, content) for name in names if name.lower() not in of_this_hop for content in headers.getall(name)
         )
