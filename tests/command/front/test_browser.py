@@ -1,11 +1,13 @@
 import asyncio
+import json
+import sys
 
 import pytest
 from aiohttp import web
 
 from tests.support.browser import chromium
 from tests.support.client import ACCEPT, Client, hello, notification, tool
-from tests.support.processes import free_port
+from tests.support.processes import ROOT, free_port
 
 PAGE = """<!doctype html><title>page</title><script>
 const headers = {"Content-Type": "application/json", "Accept": "ACCEPT"};
@@ -127,3 +129,36 @@ async def test_nor_does_it_by_a_get_that_has_no_origin(old, bridge, site, page, 
     await page.goto(f"http://other.test:{site}/")
     assert await page.evaluate("url => attempt(url, {mode: 'no-cors'})", process.base + path) == "opaque"
     assert seen == []
+
+
+async def test_a_page_on_another_port_of_this_machine_runs_no_tool_until_it_is_allowed(bridge, http, site, page):
+    def attempt(path, **options):
+        return page.evaluate("args => attempt(...args)", [process.base + path, options])
+
+    command = "--", sys.executable, ROOT / "tests/command/upstream/child.py"
+    process = bridge(*command)
+    client = await Client(http, process.url).initialize()
+    headers = {"Content-Type": "application/json", "Mcp-Session-Id": client.id}
+    for name in "localhost", "127.0.0.1":
+        await page.goto(f"http://{name}:{site}/")
+        assert await attempt("/mcp", method="POST", body=json.dumps(tool("count")), headers=headers) == "TypeError"
+        assert await attempt("/mcp", method="POST", body=json.dumps(hello()), mode="no-cors") == "opaque"
+        assert await attempt("/sse", mode="no-cors") == "opaque"
+        for path in "/sse", "/tools", "/sessions", "/metrics":
+            assert await attempt(path) == "TypeError"
+    assert (await client.result("count"))["count"] == 1
+    listing = await (await http.get(process.base + "/sessions")).json()
+    assert [failure["outcome"] for failure in listing["failures"]] == ["origin_refused"] * 8
+    assert "--allow-origin" in process.output
+
+    process = bridge("--allow-origin", f"http://127.0.0.1:{site}", *command)
+    assert (await page.evaluate("args => post(...args)", [process.url, hello()]))["status"] == 200
+
+
+@pytest.mark.parametrize(("own", "asked"), [("localhost", "localhost"), ("localhost", "127.0.0.1")])
+async def test_the_bridges_own_origin_gets_in_under_any_loopback_name(old, bridge, page, own, asked):
+    process = bridge(old.url, "--upstream-header", "X-Key: lent")
+    await page.goto(f"http://{own}:{process.port}/health")
+    options = {"method": "POST", "headers": {"Content-Type": "application/json"}, "body": json.dumps(hello())}
+    url = f"http://{asked}:{process.port}/mcp"
+    assert await page.evaluate("args => fetch(...args).then(response => response.status)", [url, options]) == 200
