@@ -146,7 +146,7 @@ async def test_a_stored_login_is_used_only_where_it_is_asked_for(embed, old, sto
 async def test_a_running_bridge_notices_a_login_and_a_logout(embed, old, refused, store_login, monkeypatch):
     refused[""] = "Bearer"
     bridge = await embed(upstream_login=True)
-    assert f"Run `mcp-sse-bridge login {old.url}`." in (await bridge.client().ask(hello()))["error"]["message"]
+    assert "Run `mcp-sse-bridge login` with its URL" in (await bridge.client().ask(hello()))["error"]["message"]
     vault = await store_login()
     client = await bridge.session()
     monkeypatch.setattr(person, "_READ_SECONDS", 0)

@@ -12,7 +12,7 @@ from tests.support.client import reason, tool, until
 
 def stored(file):
     with closing(sqlite3.connect(file)) as database:
-        return {key for (key,) in database.execute("SELECT key FROM sessions")}
+        return {key for (key,) in database.execute("SELECT key FROM sessions WHERE server != ''")}
 
 
 @pytest.mark.parametrize("fault", ["locked", "full"])

@@ -11,15 +11,21 @@ from tests.support.client import hello, tool
 @pytest.mark.parametrize(
     ("origin", "status"),
     [
-        ("http://app.localhost:5173", 200),
-        ("https://a.b.LOCALHOST", 200),
-        ("http://localhost.example", 403),
-        ("http://app.localhost.example", 403),
-        ("http://notlocalhost", 403),
+        ("http://app.localhost:PORT", 200),
+        ("http://a.b.LOCALHOST:PORT", 200),
+        ("http://[::1]:PORT", 200),
+        ("https://localhost:PORT", 403),
+        ("http://app.localhost:5173", 403),
+        ("http://localhost", 403),
+        ("http://localhost.example:PORT", 403),
+        ("http://app.localhost.example:PORT", 403),
+        ("http://notlocalhost:PORT", 403),
     ],
 )
-async def test_names_under_localhost_are_loopback_origins(embed, origin, status):
-    reply = await (await embed()).client({"Origin": origin}).post(hello())
+async def test_its_own_origin_has_any_loopback_name(embed, origin, status):
+    bridge = await embed()
+    origin = origin.replace("PORT", str(bridge.settings.port))
+    reply = await bridge.client({"Origin": origin}).post(hello())
     assert (reply.status, reply.headers["Vary"]) == (status, "Origin")
     assert reply.headers.get("Access-Control-Allow-Origin") == (origin if status == 200 else None)
 

@@ -231,8 +231,8 @@ async def test_no_session_is_400_with_the_request_id(embed):
 @pytest.mark.parametrize(
     ("headers", "status"),
     [
-        ({"Origin": "http://localhost:6274"}, 200),
-        ({"Origin": "http://[::1]:1"}, 200),
+        ({"Origin": "http://localhost:6274"}, 403),
+        ({"Origin": "http://[::1]:1"}, 403),
         ({"Origin": "https://app.example"}, 200),
         ({"Origin": "http://app.example"}, 403),
         ({"Origin": "http://localhost.evil.example"}, 403),

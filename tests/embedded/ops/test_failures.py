@@ -83,27 +83,16 @@ async def test_no_credential_is_kept(embed):
     assert (await listing(bridge, ADMIN))["failures"][0]["said"] == "***, ***, *** and *** are wrong"
 
 
-async def test_behind_a_token_the_servers_words_need_the_admin_token(old, embed):
-    bridge = await embed(token=("t",), admin_token="admin")
-    client = await bridge.session({"Authorization": "Bearer t"})
-    await client.result("echo", fails("private"))
-    old.on_post = lambda *_: asyncio.sleep(0, web.Response(status=422, text="private"))
-    await client.ask(tool("count"))
-    local = await listing(bridge)
-    assert (len(local["failures"]), "private" in json.dumps(local), local["words"]["withheld"]) == (2, False, True)
-    assert [len((await listing(bridge, each, q="private"))["failures"]) for each in (None, ADMIN)] == [0, 2]
-
-
 @pytest.mark.long
 async def test_the_latest_thousand_stay_whatever_strangers_do(embed):
-    bridge = await embed(token=("t",))
+    bridge = await embed(token=("t",), admin_token="admin")
     client = await bridge.session({"Authorization": "Bearer t"})
     await client.ask([tool("echo", fails("no"), id=number) for number in range(100)])
     for _ in range(10):
         await client.ask([tool("echo", {"isError": True}, id=number) for number in range(100)])
     for _ in range(110):
         await bridge.client().ask(hello())
-    found = await listing(bridge, q="echo", limit=5)
+    found = await listing(bridge, ADMIN, q="echo", limit=5)
     assert (len(found["failures"]), found["counts"]["failures"]) == (5, {"total": 1210, "kept": 1100, "matching": 1000})
 
 

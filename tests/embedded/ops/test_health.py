@@ -12,14 +12,18 @@ from tests.support.faults import FAULTS, faulty
 
 pytestmark = pytest.mark.slow  # these wait for real timeouts
 
+ADMIN = {"Authorization": "Bearer admin"}
+
 
 async def listing(bridge, **query):
-    return await (await bridge.http.get(bridge.base + "/sessions", params=query)).json()
+    return await (await bridge.http.get(bridge.base + "/sessions", params=query, headers=ADMIN)).json()
 
 
 async def told(bridge):
     """The upstream's entry in /sessions, with its metric as `up`."""
-    families = text_string_to_metric_families(await (await bridge.http.get(bridge.base + "/metrics")).text())
+    families = text_string_to_metric_families(
+        await (await bridge.http.get(bridge.base + "/metrics", headers=ADMIN)).text()
+    )
     (gauge,) = [family for family in families if family.name == "mcpbridge_upstream_up"]
     return {**(await listing(bridge))["upstreams"][0], "up": [sample.value for sample in gauge.samples]}
 
@@ -126,7 +130,7 @@ async def test_a_tools_own_error_is_counted_apart(old, embed, result, failed, pa
 
 
 async def test_clients_of_every_kind_are_listed_with_the_tools_that_passed(old, embed, http):
-    bridge, allowed = await embed(token=("t",)), {"Authorization": "Bearer t"}
+    bridge, allowed = await embed(token=("t",), admin_token="admin"), {"Authorization": "Bearer t"}
     await bridge.client({"User-Agent": "stranger/1"}).ask(hello())
     stream, unmoved = await open_old(http, bridge.base, headers=allowed)
     await unmoved.post(hello(name="old"))
@@ -148,7 +152,7 @@ async def test_clients_of_every_kind_are_listed_with_the_tools_that_passed(old, 
 
 
 async def test_strangers_cannot_push_clients_off_the_list(embed):
-    bridge = await embed(token=("t",))
+    bridge = await embed(token=("t",), admin_token="admin")
     await bridge.session({"Authorization": "Bearer t"}, name="regular")
     for number in range(1020):
         await bridge.client({"User-Agent": f"stranger/{number}"}).ask(hello())

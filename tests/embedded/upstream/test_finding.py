@@ -20,7 +20,13 @@ def short_waits(monkeypatch):
 
 @pytest.fixture
 def start(new, embed):
-    return lambda **settings: embed(url=new.base + "/sse", **settings)
+    async def start(**settings):
+        """A bridge that has met the server before."""
+        bridge = await embed(url=new.base + "/sse", **settings)
+        bridge.bridge.mounts[""].upstream.introduced_itself(new.name)
+        return bridge
+
+    return start
 
 
 def refuse_gets(new, *statuses):

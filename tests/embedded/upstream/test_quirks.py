@@ -152,7 +152,7 @@ async def test_a_proxy_that_buffers_is_named(old, embed):
 
 async def test_the_upstream_sees_its_own_host_and_no_browser(old, embed):
     bridge = await embed()
-    await bridge.session({"Origin": "http://localhost:1", "User-Agent": "Mozilla/5.0", "Cookie": "a=b"})
+    await bridge.session({"Origin": bridge.base, "User-Agent": "Mozilla/5.0", "Cookie": "a=b"})
     for seen in (old.peer.request, *old.posts):
         assert seen.headers["Host"] == f"127.0.0.1:{old.port}"
         assert "Mozilla" not in seen.headers["User-Agent"]
