@@ -169,7 +169,7 @@ def _migrate(
     port: int | None = None,
     force: Switch = False,
 ) -> None:
-    """Move your clients' SSE servers to the bridge. Without --write, print the plan.
+    """Move your clients' SSE servers to the bridge. Without --write, print the plan and contact nobody.
 
     Parameters
     ----------
@@ -186,9 +186,10 @@ def _migrate(
     with_logins
         Also move entries that log in with OAuth. The bridge then logs in for them.
     port
-        The bridge's port. Default: 3000, or the next that is free. Another one moves the bridge and its entries.
+        The bridge's port. Default: that of your bridge.toml, or an unusual one. Another moves the bridge
+        and its entries.
     force
-        With --undo, forget files that are gone. With --finish, accept a server under a new name.
+        With --undo, forget files that are gone. With --finish, accept a server whose name is new or not known.
     """
     leaves = undo or finish
     if write + undo + finish > 1:

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import socket
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,9 @@ from bridge.places import user_file
 from bridge.settings import ROUTES, Settings
 from bridge.values import is_loopback
 
+# While the bridge is down, whatever has its port gets each client's keys. Development servers keep below these ports,
+# and Linux, macOS and Windows hand out higher ones.
+_UNUSUAL_PORTS = range(21200, 22000)
 _CONNECT_SECONDS = 0.2  # Windows takes two seconds to refuse
 # Entries share an upstream only if they agree in these.
 _OWN = ("url", "deny_tool", "upstream_login")
@@ -28,6 +32,7 @@ _OWN = ("url", "deny_tool", "upstream_login")
 _RESET = (
     "upstream_header",
     "upstream_insecure",
+    "upstream_transport",
     "forward_auth",
     "forward_query",
     "sharing",
@@ -66,12 +71,20 @@ def local_port(url: str) -> int | None:
         return None
 
 
-def _is_free(port: int, host: str = "127.0.0.1") -> bool:
-    """On macOS and Windows, a port can be bound beside another program's listener on all addresses."""
+def _unusual_ports() -> list[int]:
+    """The order is the same in each run, so that a plan holds, and differs among the users of a machine."""
+    first = zlib.crc32(os.fsencode(user_file())) % len(_UNUSUAL_PORTS)
+    return [*_UNUSUAL_PORTS[first:], *_UNUSUAL_PORTS[:first]]
+
+
+def _is_free(port: int, host: str = "127.0.0.1", *, offline: bool = False) -> bool:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError:
         return False
+    if offline:
+        return True
+    # On macOS and Windows, a port can be bound beside another program's listener on all addresses.
     with suppress(OSError), socket.create_connection((host, port), _CONNECT_SECONDS):
         return False
     return True
@@ -80,8 +93,9 @@ def _is_free(port: int, host: str = "127.0.0.1") -> bool:
 class BridgeFile:
     """The file as it is, and the tables that a plan adds to it or extends."""
 
-    def __init__(self, wanted_port: int | None, record: Journal, entries: str) -> None:
-        """`entries` is the text of all clients' entries."""
+    def __init__(self, wanted_port: int | None, record: Journal, entries: str, *, offline: bool) -> None:
+        """`entries` is the text of all clients' entries. With `offline`, choosing a port connects to none."""
+        self._offline = offline
         self.file = File(user_file(), is_toml=True)
         self.tables: dict[str, dict[str, Any]] = {}
         self.endpoints = record.endpoints()
@@ -89,11 +103,11 @@ class BridgeFile:
         self._settings = sources.load({}, str(self.file.path)) if self.file.existed else Settings()
         self.existing = self._settings.by_upstream() if self._settings.upstreams else {}
         # A name that some entry may still use must never lead to another server.
-        self._promised = dict.fromkeys(self.endpoints.names_in(entries), "") | record.upstreams
-        self._promised |= {move.upstream: record.address_of(move) for move in record.moves}
+        self._promised = {name: [""] for name in self.endpoints.names_in(entries)} | record.names
         foreign = self.endpoints.at_port(entries, 0)
         written = self.file.content.get("port", Settings.port)  # and not what this shell's variables make of it
-        self.old_port = None if not self.file.content else written if isinstance(written, int) else self._settings.port
+        has_port = "port" in self.file.content or self.endpoints.served
+        self.old_port = None if not has_port else written if isinstance(written, int) else self._settings.port
         self.port = self._choose_port(wanted_port, set(map(local_port, re.findall(r"https?://[\w.:\[\]-]+", foreign))))
 
     def _choose_port(self, wanted: int | None, taken: Collection[int | None]) -> int:
@@ -103,19 +117,28 @@ class BridgeFile:
             return self.old_port
         if wanted in taken and wanted:
             raise UsageError(f"port {wanted} is in use by an entry. Choose another with --port.")
-        if wanted and self.old_port and not _is_free(wanted):
-            raise UsageError(f"port {wanted} is in use. Choose another with --port.")
-        return wanted or next(port for port in range(Settings.port, 65536) if port not in taken and _is_free(port))
+        for port in [wanted] if wanted else _unusual_ports():
+            if port not in taken and _is_free(port, offline=self._offline):
+                return port
+        raise UsageError(f"port {port} is in use. Choose another with --port.")
+
+    @property
+    def host(self) -> str:
+        return self._settings.host
 
     @property
     def moves_port(self) -> bool:
         return self.old_port not in (None, self.port)
 
     def endpoint(self, name: str) -> str:
-        return str(URL.build(scheme="http", host=self._settings.host, port=self.port, path=f"/{name}/mcp"))
+        return str(URL.build(scheme="http", host=self.host, port=self.port, path=f"/{name}/mcp"))
+
+    def url_of(self, name: str) -> str:
+        """That of the upstream's server, or "" if it has none."""
+        return self.existing.get(name, Settings()).url or ""
 
     def has_listener(self) -> bool:
-        return not _is_free(self.port, self._settings.host)
+        return not _is_free(self.port, self.host)
 
     def serving(self, entry: Any) -> str | None:
         """The name of the upstream that the entry leads to."""
@@ -128,7 +151,7 @@ class BridgeFile:
         for key, why in _IN_THE_WAY.items():
             if getattr(self._settings, key):
                 raise StaysError(f"the bridge's file sets {key} for every upstream, and {why}")
-        if not is_loopback(self._settings.host) or self._settings.public_url:
+        if not is_loopback(self.host) or self._settings.public_url:
             raise StaysError("the bridge's file lets other machines in, and they would reach this server too")
         if not self.port:
             raise StaysError("the bridge's file has port 0, so its URL is not known")
@@ -137,16 +160,24 @@ class BridgeFile:
 
     def upstream_for(self, entry_name: str, target: Target) -> str:
         """The name of the upstream that will serve this entry. It adds one if none in the file fits."""
+
+        def may_share(name: str) -> bool:
+            """Two entries for one server may log in as different people."""
+            return target.login is None or name == next(_names_for(entry_name))
+
         for name, own in self.existing.items():
-            if name and own.url == target.address and self._fits(own, target):
+            if name and may_share(name) and own.url == target.address and self._fits(own, target):
                 if name in self._ours:
                     self.tables.setdefault(name, dict(as_object(self.file.content["upstreams"][name])))
                 elif not _lacking(own.forward_header, target):
                     return name
         new = self._new_table(target)
         known = (name for name, table in self.tables.items() if all(table.get(key) == new.get(key) for key in _OWN))
-        taken = {*self.existing, *self.tables, *(name for name, url in self._promised.items() if url != target.address)}
-        name = next(known, None) or next(name for name in _names_for(entry_name) if name not in taken)
+        promised = (name for name, addresses in self._promised.items() if addresses != [target.address])
+        taken = {*self.existing, *self.tables, *promised}
+        name = next(filter(may_share, known), None) or next(
+            name for name in _names_for(entry_name) if name not in taken
+        )
         table = self.tables.setdefault(name, new)
         listed = table.get("forward_header", [])
         listed = [listed] if isinstance(listed, str) else listed

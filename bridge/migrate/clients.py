@@ -42,6 +42,7 @@ _CLAUDE_SETTINGS = (
     *(f"{_CLAUDE}/remote-settings.json", f"{_CLAUDE}/settings.json", ".claude/settings*.json"),
 )
 _COPILOT = "${COPILOT_HOME:-~/.copilot}"
+_AMAZON_Q_FILES = ("mcp.json", "cli-agents/*.json", "agents/*.json")
 _MANAGED_PREFERENCES = ("/Library/Managed Preferences", "/Library/Managed Preferences/*")
 
 
@@ -74,6 +75,8 @@ class Client:
     switches: tuple[Switch, ...] = ()
     policies: tuple[str, ...] = ()  # files that may allow or deny servers
     policy_key: str = ""  # the same in Windows's registry
+    environments: tuple[str, ...] = ()  # files from which it takes variables: a .env, or JSON with an `env`
+    sync_records: tuple[str, ...] = ()  # files that show that it copies the user's files to other machines
 
     @property
     def id(self) -> str:
@@ -112,6 +115,7 @@ def _like_gemini(name: str, user_folder: str, project_folder: str) -> Client:
         url_key="httpUrl",
         drops=(*URL_KEYS, *TYPE_KEYS),
         switches=switches,
+        environments=(f"{user_folder}/.env", f"{project_folder}/.env", "~/.env", ".env"),
     )
 
 
@@ -146,6 +150,7 @@ CLIENTS = (
         ),
         policies=(*_CLAUDE_SETTINGS, *(f"{each}/com.anthropic.claudecode.plist" for each in _MANAGED_PREFERENCES)),
         policy_key=r"SOFTWARE\Policies\ClaudeCode",
+        environments=_CLAUDE_SETTINGS,
     ),
     Client(
         "Claude Desktop",
@@ -165,6 +170,7 @@ CLIENTS = (
         variable=None,
         headers_key="http_headers",
         names_variables=True,
+        environments=("${CODEX_HOME:-~/.codex}/.env",),
         policies=(
             *("/etc/codex/requirements.toml", "${PROGRAMDATA}/OpenAI/Codex/requirements.toml"),
             *(f"{each}/com.openai.codex.plist" for each in _MANAGED_PREFERENCES),
@@ -182,6 +188,7 @@ CLIENTS = (
         ("servers", "mcp/servers"),
         shape=("servers", "mcp/servers/*/type=sse|http|stdio"),
         marks={"type": "http"},
+        sync_records=(f"{APP}/Code*/User/sync/*/lastSync*.json",),
     ),
     Client(
         "Windsurf",
@@ -239,10 +246,21 @@ CLIENTS = (
         marks={"type": "streamable-http"},
     ),
     Client("Kiro", ("~/.kiro/settings/mcp.json",), (".kiro/settings/mcp.json",), variable=_BRACED),
-    Client("Amazon Q", ("~/.aws/amazonq/mcp.json",), (".amazonq/mcp.json",)),
+    Client(
+        "Amazon Q",
+        tuple(f"~/.aws/amazonq/{each}" for each in _AMAZON_Q_FILES),
+        tuple(f".amazonq/{each}" for each in _AMAZON_Q_FILES),
+        marks={"type": "http"},  # without `type`, an entry is a command
+    ),
     Client("Factory Droid", ("~/.factory/mcp.json",), (".factory/mcp.json",), marks={"type": "http"}),
-    Client("LM Studio", ("~/.lmstudio/mcp.json",)),
-    Client("Warp", ("~/.warp/.mcp.json",), (".warp/.mcp.json",)),
+    Client("LM Studio", ("~/.lmstudio/mcp.json", "~/.cache/lm-studio/mcp.json")),
+    Client(
+        "Warp",
+        ("~/.warp/.mcp.json",),
+        (".warp/.mcp.json",),
+        ("mcpServers", "mcp_servers", "servers", "mcp/servers"),
+        variable=_BRACED,
+    ),
 )
 # For a file of none of these. Only an entry with `type: "sse"` moves there.
 UNKNOWN = Client("unknown client", marks={"type": "http"})

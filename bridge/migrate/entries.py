@@ -44,6 +44,8 @@ _OBSTACLES = {
         "environment_id",
     ),
 }
+# Values of those keys that change nothing. Amazon Q writes these scopes into every entry, even one of a command.
+_NOT_SET: tuple[Any, ...] = (None, False, "", [], "local", ["openid", "email", "profile", "offline_access"])
 _NETWORK_VARIABLE = re.compile(r"(?i)(https?|all)_proxy|node_(extra_ca_certs|tls_.*|options)|ssl_cert_.*|.*_ca_bundle")
 _LAUNCH_VARIABLE = re.compile(r"(?i)path|no_proxy|npm_config_.*|uv_.*")
 _WRAPPERS_VARIABLE = re.compile(r"\$\{(?P<name>\w+)\}")  # mcp-remote fills these into its headers
@@ -67,7 +69,7 @@ class Target:
     says: Literal["sse", "http", ""]  # which transport the entry or its URL names
     pointed_at: Callable[[str], Entry]
     is_url: bool = False  # and not a wrapper
-    names_http: bool = False  # by its type, whatever its URL
+    names_sse: bool = False  # by its type or a flag, and not only by its URL
     on_stdio: bool = False  # it is to run `mcp-sse-bridge stdio`, and so needs no upstream in the bridge's file
     hidden: tuple[str, ...] = ()  # patterns of tools that the bridge is to hide
     login: tuple[str, ...] | None = None  # the flags for `login`, if the bridge is to log in
@@ -87,7 +89,7 @@ def _obstacle(entry: Entry) -> str | None:
         for key in keys:
             settings = as_object(entry.get(key))
             is_off = not settings.get("enabled", True) or settings.keys() == {"lastError"}  # Cline notes any failure so
-            if entry.get(key) not in (None, False, "", [], "local") and not is_off:
+            if entry.get(key) not in _NOT_SET and not is_off:
                 return f"{reason} ({key})"
     return None
 
@@ -171,7 +173,7 @@ def _of_url(client: Client, entry: Entry) -> Target | None:
         if source := entry.get("bearer_token_env_var"):
             headers["Authorization"] = f"Bearer ${{{source}}}"
     target = _target(entry[key], headers, variable, says, partial(_with_url, client, entry, key))
-    target = replace(target, is_url=True, names_http=names_http)
+    target = replace(target, is_url=True, names_sse=kind == "sse")
     if client.url_key:
         return target
     replaced = (*URL_KEYS, *TYPE_KEYS, *_PROCESS_KEYS, client.headers_key)
@@ -229,9 +231,8 @@ def _of_command(client: Client, entry: Entry) -> Target | None:
     names_sse = wrapper.transport.startswith("sse") or (wrapper.name == "mcp-proxy" and not wrapper.is_http)
     # Clients differ in what they let a wrapper see, so its variables are not taken from this environment.
     variable = None if _WRAPPERS_VARIABLE.search(str(headers)) else client.variable
-    target = _target(
-        wrapper.url, headers, variable, _said(wrapper.url, sse=names_sse, http=wrapper.is_http), still_wrapped
-    )
+    says = _said(wrapper.url, sse=names_sse, http=wrapper.is_http)
+    target = replace(_target(wrapper.url, headers, variable, says, still_wrapped), names_sse=names_sse)
     if plain is None:
         still_wrapped(wrapper.url)  # raises if it cannot be pointed elsewhere
         return target

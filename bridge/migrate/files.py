@@ -1,6 +1,7 @@
 """A file as it was read, and its replacement in one step."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from bridge.errors import UsageError
 from bridge.migrate import jsonc, jsonc_edit, toml
 from bridge.migrate.trees import Hunk, Place, at, with_value
 from bridge.shell import find_program
+
+_SYNCED_FOLDER = re.compile(r"(Dropbox|OneDrive)( .*)?|Nextcloud|CloudStorage|Mobile Documents|iCloudDrive")
 
 
 class File:
@@ -109,6 +112,9 @@ class File:
             places.replace_file(draft, self.real)
         finally:
             Path(draft).unlink(missing_ok=True)
+
+    def is_in_synced_folder(self) -> bool:
+        return any(map(_SYNCED_FOLDER.fullmatch, self.real.parts))
 
     def is_tracked(self) -> bool:
         """By git. Inside a repository, it is assumed when git cannot say."""

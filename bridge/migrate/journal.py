@@ -19,6 +19,12 @@ from bridge.places import state_folder
 VERSION = 2
 # Keys of an entry with a URL. They would have no effect in an entry that is restored to its wrapper.
 _HEADER_KEYS = ("headers", "http_headers", "env_http_headers", "bearer_token_env_var")
+# What 0.3.0 and earlier put into a table. Their journals have no record of it.
+_WRITTEN_KEYS = ("url", "forward_header", "deny_tool")
+_WRITTEN_SETTINGS: tuple[tuple[str, Any], ...] = (
+    *(("sessions", "prefer"), ("sharing", "caller"), ("upstream_login", True), ("upstream_header", [])),
+    *(("upstream_insecure", False), ("forward_auth", True), ("forward_query", True)),
+)
 
 
 class Move(msgspec.Struct):
@@ -100,6 +106,11 @@ class Journal(msgspec.Struct):
     bridge_text: str | None = None  # that file before the first of them, if it existed
     bridge_port: int | None = None  # the port, if it was added too
     old_ports: list[int] = []  # those that the bridge has left, while some entry may still have one
+    # These two are absent from a journal of 0.3.0 or earlier.
+    tables: dict[str, dict[str, Any]] = {}  # what was written for each of `upstreams`
+    # Each name that an entry was ever given, with the addresses that it has led to. This outlasts --undo, since a
+    # copy of the entry may be anywhere, and would send its keys to whichever server has that name next.
+    names: dict[str, list[str]] = {}
 
     @property
     def moves(self) -> list[Move]:
@@ -128,6 +139,23 @@ class Journal(msgspec.Struct):
                 edit.path = real if edit.path in fitting else edit.path
         return found
 
+    def note_names(self) -> None:
+        for name, address in (*self.upstreams.items(), *((move.upstream, move.address) for move in self.moves)):
+            if name:
+                self.names[name] = sorted({*self.names.get(name, ()), address} - {""})
+
+    def wrote(self, name: str, table: dict[str, Any]) -> bool:
+        """Whether that table holds only what `migrate` put there."""
+        if name in self.tables:
+            return table == self.tables[name]
+        plain = all(key in _WRITTEN_KEYS or (key, value) in _WRITTEN_SETTINGS for key, value in table.items())
+        return plain and table.get("url") == self.upstreams.get(name)
+
+    def disown(self, name: str) -> None:
+        """That upstream is gone, or is the user's from now on."""
+        del self.upstreams[name]
+        self.tables.pop(name, None)
+
     def address_of(self, move: Move) -> str:
         return move.address or self.upstreams.get(move.upstream, "")
 
@@ -141,13 +169,16 @@ def load() -> tuple[Journal, File]:
     if as_object(file.content).get("version", VERSION) not in (1, VERSION):
         raise UsageError(f"{file.path} was written by a newer mcp-sse-bridge. Upgrade this one.")
     try:
-        return msgspec.convert(file.content, Journal), file
+        journal = msgspec.convert(file.content, Journal)
     except msgspec.ValidationError:
         raise UsageError(f"{file.path} is damaged. Without it, earlier moves cannot be undone.") from None
+    journal.note_names()
+    return journal, file
 
 
 def save(journal: Journal, file: File) -> None:
     """`file` is the one that `load` gave, and can be saved once."""
     journal.version = VERSION
-    needed = journal.edits or journal.upstreams or journal.old_ports
+    journal.note_names()
+    needed = journal.edits or journal.names or journal.old_ports
     file.replace(json.dumps(msgspec.to_builtins(journal), indent=2) if needed else None)

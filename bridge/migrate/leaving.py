@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import UsageError
-from bridge.migrate import journal, probe, search
+from bridge.migrate import journal, search
 from bridge.migrate.endpoints import Endpoints
 from bridge.migrate.files import File
 from bridge.migrate.journal import Edit, Journal, Move
@@ -31,7 +31,6 @@ async def undo(options: Options, reload_service: ReloadService) -> bool:
     if not chosen and (options.file or not record.upstreams):
         say("Nothing to undo.")
         return True
-    await _warn_of_dead_urls(record, chosen)
     problems: list[str] = []
     reported: set[tuple[str, Place]] = set()
     for edit in reversed(chosen):
@@ -69,16 +68,6 @@ def _chosen(record: Journal, named: Path | None) -> list[Edit]:
     if named:
         record.adopt(named)
     return [edit for edit in record.edits if named is None or edit.path == os.path.realpath(named)]
-
-
-async def _warn_of_dead_urls(record: Journal, chosen: list[Edit]) -> None:
-    addresses = {record.address_of(move) for edit in chosen for move in edit.moves} - {""}
-    for question, answer in (await probe.ask_all(probe.on_sse, map(probe.Question, addresses))).items():
-        if answer.obstacle == probe.DOWN:
-            say(f"WARN  {masked(question.address)} does not answer.")
-        elif answer.obstacle == probe.NOT_SSE:
-            advice = "If it has been upgraded, its entries will need its new URL."
-            say(f"WARN  {masked(question.address)} no longer speaks SSE, or not without a key. {advice}")
 
 
 def _restore(edit: Edit, endpoints: Endpoints, reported: set[tuple[str, Place]]) -> list[str]:
@@ -154,7 +143,7 @@ def _tidy_up(
             if not quiet and ((path, name) not in recorded or any(edit.path == str(path) for edit in chosen)):
                 say(f"kept the upstream {name}, which {short(path)} still uses")
             if (path, name) not in recorded:  # a copy, which may be out of sight next time
-                del record.upstreams[name]
+                record.disown(name)
     unused = sorted(record.upstreams.keys() - {move.upstream for move in record.moves} - spared)
     try:
         serves = _remove_upstreams(record, unused)
@@ -181,9 +170,10 @@ def _runs(edit: Edit, move: Move, endpoints: Endpoints) -> bool:
 
 
 def _remove_upstreams(record: Journal, names: list[str]) -> bool:
-    """Returns whether the bridge has any left."""
+    """Returns whether the bridge has any left. An edited table stays, since it may hold the only copy of a key."""
     file = File(user_file(), is_toml=True)
-    ours = [name for name in names if at(file.content, ("upstreams", name, "url")) == record.upstreams[name]]
+    present = [name for name in names if at(file.content, ("upstreams", name)) is not None]
+    ours = [name for name in present if _is_unedited(file, record, name)]
     changes: dict[Place, Any] = {("upstreams", name): None for name in ours}
     others = set(file.content.get("upstreams", ())) - set(ours)
     serves = bool(file.content.get("url") or file.content.get("command") or others)
@@ -196,5 +186,14 @@ def _remove_upstreams(record: Journal, names: list[str]) -> bool:
         removed = ", ".join(f"{name} ({masked(record.upstreams[name])})" for name in ours)
         say(f"removed from {short(file.path)}: {removed}")
     for name in names:
-        del record.upstreams[name]
+        if name in present and name not in ours:
+            say(f"kept the upstream {name} in {short(file.path)}, since you have edited its table")
+        record.disown(name)
     return serves
+
+
+def _is_unedited(file: File, record: Journal, name: str) -> bool:
+    """A comment at the end of one of the table's lines would go with it, so that is an edit too."""
+    place = ("upstreams", name)
+    has_comment = file.edited({place: None})[0].count("#") < file.text.count("#")
+    return record.wrote(name, as_object(at(file.content, place))) and not has_comment

@@ -1,6 +1,5 @@
 """Shows a plan, and carries it out. Each returns whether every file could be used."""
 
-import urllib.request
 from pathlib import Path
 
 from bridge.errors import UsageError
@@ -11,28 +10,34 @@ from bridge.migrate.journal import Edit, Move
 from bridge.migrate.leaving import ReloadService
 from bridge.migrate.output import entries, label, masked, say, say_problems, short
 from bridge.migrate.plan import Found, Options, Plan, Step, settled
-from bridge.migrate.trees import mapped
+from bridge.migrate.trees import at, mapped
 from bridge.shell import command_line
 
 
 async def show(options: Options) -> bool:
-    plan = Plan(options, journal.load()[0])
+    plan = Plan(options, journal.load()[0], offline=True)
     await plan.settle_moves()
-    await plan.settle_finishes()
     _draft_all(plan)
-    moves = _report(plan, "move")
+    moves = _report(plan)
     named = [*([str(options.file)] if options.file else ()), *(["--client", options.client] if options.client else ())]
     migrate = command_line("mcp-sse-bridge", "migrate", *named)
     command = f"{migrate} --write" + " --with-logins" * options.with_logins
     command += f" --port {options.port}" if options.port else ""
-    if count := sum(len(settled(found.served)) for found in plan.found):
-        say(f"{entries(count)} could now go straight to Streamable HTTP: {migrate} --finish")
+    undecided = sum(step.undecided for found in plan.found for step in found.steps)
+    if count := sum(len(found.served) for found in plan.found):
+        say(f"The bridge has {entries(count)} already. Once a server is upgraded: {migrate} --finish")
+    if moves or undecided:
+        say("No server was contacted. --write tests each one marked `move` or `test`, and leaves those that fail.")
     for path in _at_old_port(plan, search.all_texts(Path(edit.path) for edit in plan.record.edits)):
         say(f"{short(path)} has entries that --write would point at port {plan.bridge.port}.")
     if plan.bridge.moves_port:
         say(f"Nothing has changed yet. To move the bridge and its entries to port {plan.bridge.port}: {command}")
     elif moves:
         say(f"Nothing has changed yet. To move {entries(moves)}: {command}")
+    elif undecided:
+        say(f"Nothing has changed yet. To test {entries(undecided)}: {command}")
+    elif not plan.problems:
+        say("Nothing to move.")
     return not plan.problems
 
 
@@ -52,10 +57,10 @@ async def write(options: Options, reload_service: ReloadService) -> bool:
         except UsageError as error:
             plan.give_up(settled(found.steps), error)
     followed = _follow_port(plan) if plan.bridge.port else []
-    if count := _report(plan, "moved"):
+    if count := _report(plan):
         say(f"Moved {entries(count)}. Restart clients that are open. To go back: mcp-sse-bridge migrate --undo")
-        if {"http", "all"} & urllib.request.getproxies().keys() and not urllib.request.proxy_bypass("127.0.0.1"):
-            say("A proxy is set here. Add 127.0.0.1 to NO_PROXY, or clients may ask the proxy for the bridge.")
+    elif not (plan.problems or plan.bridge.moves_port):
+        say("Nothing to move.")
     if followed or plan.bridge.moves_port:
         files = (
             f", and so are the entries in {', '.join(map(short, followed))}. Restart their clients" if followed else ""
@@ -111,7 +116,11 @@ def _write_own_files(plan: Plan, record_file: File) -> None:
         record.bridge_port = None if bridge.old_port else bridge.port
     record.bridge_port = record.bridge_port and bridge.port
     record.old_ports += [bridge.old_port] if bridge.old_port and bridge.moves_port else []
-    record.upstreams |= {name: table["url"] for name, table in bridge.tables.items()}
+    for name, table in bridge.tables.items():
+        present = at(bridge.file.content, ("upstreams", name))
+        if present is None or record.wrote(name, present):
+            record.upstreams[name] = table["url"]
+            record.tables[name] = table
     journal.save(record, record_file)
     bridge.file.replace(text)
 
@@ -167,7 +176,7 @@ def _login_commands(plan: Plan) -> list[str]:
     ]
 
 
-def _report(plan: Plan, verb: str) -> int:
+def _report(plan: Plan) -> int:
     """Returns the number of entries that move."""
     for found in plan.found:
         client, file, _, guessed = found.source
@@ -177,9 +186,10 @@ def _report(plan: Plan, verb: str) -> int:
             say(f"  note   this assumes the form that {form} has. --client NAME says whose the file is.")
         for step in found.steps:
             if step.after is None:
-                say(f"  {'leave' if verb == 'move' else 'left':5}  {label(step.place)}: {step.reason}")
+                word = "test" if step.undecided else "leave" if plan.offline else "left"
+                say(f"  {word:5}  {label(step.place)}: {step.reason}")
             else:
-                say(f"  {verb:5}  {label(step.place)}: {_described(plan, step)}")
+                say(f"  {'move' if plan.offline else 'moved':5}  {label(step.place)}: {_described(plan, step)}")
     for name, path in () if plan.options.file else search.unread_files():
         say(f"{name}: {short(path)}: it mentions SSE or a wrapper, but `migrate` cannot edit it. Move that by hand.")
     if not (plan.found or plan.problems):
@@ -190,8 +200,6 @@ def _report(plan: Plan, verb: str) -> int:
         say(f"  serves {', '.join(plan.bridge.tables)} on port {plan.bridge.port}")
     say()
     say_problems(plan.problems)
-    if not (count or plan.problems or plan.bridge.moves_port):
-        say("Nothing to move.")
     return count
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from bridge.migrate.trees import Place
 from bridge.wire.scrub import printable
 
+_MAY_BE_KEY = re.compile(r"(?<=[^/]/)[^/]{16,}")  # a part of a URL's path that is long enough
+
 
 def say(line: str = "") -> None:
     print(printable(line))
@@ -17,9 +19,12 @@ def say_problems(problems: list[str]) -> None:
         say(f"FAIL  {problem}")
 
 
+def may_hold_key(address: str) -> bool:
+    return bool(_MAY_BE_KEY.search(address))
+
+
 def masked(address: str) -> str:
-    """Without any part of the path that is long enough to be a key."""
-    return re.sub(r"(?<=[^/]/)[^/]{16,}", "***", address)
+    return _MAY_BE_KEY.sub("***", address)
 
 
 def label(place: Place) -> str:

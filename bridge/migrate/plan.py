@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bridge.errors import UsageError
-from bridge.migrate import entries, probe, search
+from bridge.migrate import entries, probe, proxies, search
 from bridge.migrate.bridge_file import BridgeFile
 from bridge.migrate.clients import UNKNOWN
 from bridge.migrate.entries import Entry, Target
 from bridge.migrate.journal import Journal
-from bridge.migrate.output import masked
+from bridge.migrate.output import masked, may_hold_key
 from bridge.migrate.restrictions import Restrictions
 from bridge.migrate.search import ClientFile
 from bridge.migrate.trees import Place, as_object, mapped, texts_in
@@ -40,6 +40,7 @@ class Step:
     remark: str = ""
     upstream: str = ""
     server_name: str = ""
+    undecided: bool = False  # it has a `reason` only because its server has not been asked
     after: Entry | None = None
 
     def stay(self, reason: str) -> None:
@@ -65,10 +66,14 @@ def settled(steps: list[Step]) -> list[Step]:
 
 
 class Plan:
-    """For the file that is named, or else for all that are found, and with `recorded` for those in the journal too."""
+    """For the file that is named, or else for all that are found, and with `recorded` for those in the journal too.
 
-    def __init__(self, options: Options, record: Journal, *, recorded: bool = False) -> None:
+    An `offline` plan connects to nothing, since a server that takes one connection would drop its client for it.
+    """
+
+    def __init__(self, options: Options, record: Journal, *, recorded: bool = False, offline: bool = False) -> None:
         self.options = options
+        self.offline = offline
         self.record = record
         self.problems: list[str] = []  # one for each file that cannot be used
         sources = [self._named(options.file)] if options.file else list(search.all_files(self.problems))
@@ -76,7 +81,7 @@ class Plan:
             sources += self._recorded({each.file.real for each in sources})
         self._restrictions = Restrictions(sources)
         everything = [entry for each in sources for _, entry in each.client.entries(each.file.content)]
-        self.bridge = BridgeFile(options.port, record, " ".join(texts_in(everything)))
+        self.bridge = BridgeFile(options.port, record, " ".join(texts_in(everything)), offline=offline)
         self.found = [Found(source) for source in sources]
         for found in self.found:
             for step in self._steps(found.source):
@@ -120,6 +125,8 @@ class Plan:
                     raise StaysError(f"{policy} allows or denies servers by their URL or command")
                 if not (serving or step.target.on_stdio):
                     self.bridge.check_room_for(step.target)
+                    if proxy := proxies.in_the_way(source.client, self.bridge.host):
+                        raise StaysError(proxy)
             except StaysError as reason:
                 step.stay(str(reason))
             except UsageError as error:
@@ -139,25 +146,28 @@ class Plan:
 
     async def settle_moves(self) -> None:
         for found in self.found:
-            self._leave_if_tracked(found, found.steps, "others would get your loopback URL. To move it: --write FILE")
+            self._leave_if_shared(found, found.steps, "machines with no bridge would get its URL")
         asked = [
             (step, step.target, probe.question_for(step.target, trusted=found.source.is_users))
             for found in self.found
             for step in found.steps
             if step.target and not step.reason
         ]
-        answers = await probe.ask_all(probe.needs_bridge, (question for _, _, question in asked))
+        answers = {} if self.offline else await probe.ask_all(probe.needs_bridge, (each for _, _, each in asked))
         for step, target, question in asked:
             try:
-                self._settle_move(step, target, answers[question])
+                if self.offline and target.says != "sse":
+                    step.undecided = True
+                    raise StaysError(f"{masked(target.address)} moves only if it turns out to speak just SSE")
+                self._settle_move(step, target, answers.get(question, probe.Answer()))
             except StaysError as reason:
                 step.stay(str(reason))
 
-    def _leave_if_tracked(self, found: Found, steps: list[Step], why: str) -> None:
+    def _leave_if_shared(self, found: Found, steps: list[Step], why: str) -> None:
         steps = [step for step in steps if not step.reason]
-        if steps and not self.options.file and found.source.file.is_tracked():
+        if steps and not self.options.file and (shared := found.source.why_shared()):
             for step in steps:
-                step.stay(f"git tracks this file, and {why}")
+                step.stay(f"{shared}, so {why}. To change it anyway, name it as FILE.")
 
     def _settle_move(self, step: Step, target: Target, answer: probe.Answer) -> None:
         if answer.offers_oauth and self.options.with_logins:
@@ -176,17 +186,17 @@ class Plan:
     async def settle_finishes(self) -> None:
         asked = []
         for found in self.found:
-            if all(edit.path != str(found.source.file.real) for edit in self.record.edits):
-                self._leave_if_tracked(found, found.served, "others would get the server's URL. Name it as FILE.")
+            # A file that `migrate` has edited held that server's URL before, though it may not have been shared then.
+            was_moved = any(edit.path == str(found.source.file.real) for edit in self.record.edits)
+            with_keys = [step for step in found.served if may_hold_key(self.bridge.url_of(step.upstream))]
+            self._leave_if_shared(found, with_keys if was_moved else found.served, "others would get the server's URL")
             for step in found.served:
                 step.reason = step.reason or self.bridge.why_needed(step.upstream) or ""
                 if step.target and step.target.says == "sse" and not step.reason:
                     step.stay("it speaks SSE to the bridge")
                 elif step.target and not step.reason:
                     question = probe.question_for(step.target, trusted=found.source.is_users)
-                    asked.append(
-                        (found, step, replace(question, address=self.bridge.existing[step.upstream].url or ""))
-                    )
+                    asked.append((found, step, replace(question, address=self.bridge.url_of(step.upstream))))
         answers = await probe.ask_all(probe.on_streamable_http, (question for *_, question in asked))
         # What answers now may be another service. A journal may lack the old name, which /sse may still give.
         names = {move.upstream: move.server_name for move in self.record.moves if move.server_name}
@@ -199,13 +209,14 @@ class Plan:
     def _settle_finish(self, step: Step, source: ClientFile, answer: probe.Answer, old_name: str) -> None:
         assert step.target
         name = answer.server_name
+        is_known = old_name == name if old_name else answer.address == self.bridge.url_of(step.upstream)
         if not answer.address:
             step.stay(answer.obstacle.replace(probe.NOT_SSE, "its server does not speak Streamable HTTP yet"))
-        elif old_name not in ("", name) and not self.options.force:
-            step.stay(f"the server there calls itself {name!r}, not {old_name!r}. If it is the same one, add --force.")
+        elif not (is_known or self.options.force):
+            before = f"not {old_name!r}" if old_name else "and its old name is not known"
+            step.stay(f"the server there calls itself {name!r}, {before}. If it is the same one, add --force.")
         else:
-            unchecked = "" if old_name else f" (it calls itself {name!r}, and its old name is not known)"
-            step.remark = masked(answer.address) + unchecked
+            step.remark = masked(answer.address)
             if step.target.is_url and source.client is not UNKNOWN:
                 step.after = step.target.moved(answer.address)
             else:  # a wrapper that has stayed already speaks Streamable HTTP

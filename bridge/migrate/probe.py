@@ -51,7 +51,7 @@ class Question:
     incomplete: bool = False  # a value was held back, since only the client can fill it in
     has_login: bool = False
     says: str = "sse"
-    names_http: bool = False
+    names_sse: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def question_for(target: Target, *, trusted: bool) -> Question:
     has_login = any(name.lower() == login.lower() for name in target.headers for login in AUTH_HEADERS)
     incomplete = len(headers) + len(query) < len(lines) + len(pairs)
     return Question(
-        target.address, "&".join(query), tuple(headers), incomplete, has_login, target.says, target.names_http
+        target.address, "&".join(query), tuple(headers), incomplete, has_login, target.says, target.names_sse
     )
 
 
@@ -106,9 +106,11 @@ async def ask_all(
 
 
 async def needs_bridge(question: Question) -> Answer:
-    """There is no obstacle if it does, and can have it."""
-    if question.says == "http" or question.names_http:
+    """There is no obstacle if it does, and can have it. Unless an entry names SSE, clients try Streamable HTTP."""
+    if not question.names_sse:
         answer = await _handshake(question, "http")
+        if answer.obstacle == DOWN:
+            return answer
         if answer.address or (question.says == "http" and answer.obstacle not in (NOT_SSE, _OTHER_REASON)):
             return Answer(answer.obstacle or "its server speaks Streamable HTTP, and needs no bridge")
     return await on_sse(question)

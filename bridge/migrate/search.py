@@ -23,6 +23,14 @@ class ClientFile(NamedTuple):
     is_users: bool  # and not a project's, which may come from a stranger
     guessed: bool = False  # its client, from what it holds
 
+    def why_shared(self) -> str | None:
+        """How the file gets to other people or other machines, if it does."""
+        if self.is_users and any(existing(self.client.sync_records)):
+            return f"{self.client.name} syncs this file"
+        if self.file.is_in_synced_folder():
+            return "this file is in a synced folder"
+        return "git tracks this file" if self.file.is_tracked() else None
+
 
 def existing(patterns: Iterable[str]) -> Iterator[Path]:
     for pattern in patterns:

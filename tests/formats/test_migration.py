@@ -98,6 +98,20 @@ async def test_undo_restores_each_byte(migrated):
     assert "Nothing to undo" in await migrate("--undo")
 
 
+async def test_undo_keeps_a_table_that_was_edited_since(migrated, home):
+    edited = read(home / USER_FILE).replace("[upstreams.docs]\n", '[upstreams.docs]\nupstream_header = "X-Key: k"\n')
+    put(home / USER_FILE, edited)
+    assert "kept the upstream docs" in await migrate("--undo")
+    assert tomllib.loads(read(home / USER_FILE))["upstreams"]["docs"] == tomllib.loads(edited)["upstreams"]["docs"]
+
+
+async def test_a_name_that_the_release_gave_goes_to_no_other_server(migrated, another, home):
+    await migrate("--undo")
+    added = put(home / "project/.cursor/mcp.json", f'{{"mcpServers": {{"docs": {{"url": "{another.url}"}}}}}}')
+    await migrate(added, "--write")
+    assert "/docs-2/mcp" in read(added)
+
+
 async def test_write_adds_to_the_journal_and_to_the_bridges_file(migrated, old, another, home, spawn, http):
     def tables():
         return tomllib.loads(read(home / USER_FILE))["upstreams"]
@@ -121,7 +135,8 @@ async def test_finish_ends_what_the_release_began(migrated, old, home):
     tables = tomllib.loads(read(home / USER_FILE))["upstreams"]
     needed = {name: table for name, table in tables.items() if "deny_tool" in table}
     old.path, old.sse_path = "/mcp", None
-    assert f"Finished {5 - len(needed)} entries" in await migrate("--finish")
+    flags = [] if "server_name" in read(home / STATE / "migrated.json") else ["--force"]
+    assert f"Finished {5 - len(needed)} entries" in await migrate("--finish", *flags)
     now = migrated.files()
     assert sum(content.count(f"{old.base}/mcp".encode()) for content, _ in now.values()) == 5 - len(needed)
     assert migrated.endpoints() == {f"http://127.0.0.1:{migrated.port}/{name}/mcp" for name in needed}

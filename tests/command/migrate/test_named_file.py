@@ -1,28 +1,19 @@
 """`migrate FILE`: the plan for one client's file, and then the move."""
 
-import asyncio
 import json
-import subprocess
 import tomllib
 from pathlib import Path
 
 import json5
 import pytest
 
+from tests.command.migrate.running import files, migrate
 from tests.support.client import Client
 from tests.support.processes import COMMAND, free_port
 from tests.support.scripted import Scripted
 
 pytestmark = pytest.mark.command
 SAMPLES = Path(__file__).with_name("samples")
-
-
-async def migrate(*flags):
-    return await asyncio.to_thread(subprocess.run, [COMMAND, "migrate", *flags], capture_output=True, text=True)
-
-
-def files(home):
-    return {path: path.read_bytes() for path in home.rglob("*") if path.is_file()}
 
 
 async def test_a_file_alone_gets_a_plan_and_nothing_changes(old, home):

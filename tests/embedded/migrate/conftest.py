@@ -5,12 +5,13 @@ import tomllib
 
 import pytest
 
-from bridge.migrate import leaving, moving
+from bridge.migrate import journal, leaving, moving
 from bridge.migrate.plan import Options
 from tests.support.home import home
 from tests.support.processes import free_port
 
 __all__ = ["home"]
+UNDONE = ("edits", "upstreams", "tables", "old_ports")
 
 
 class Machine:
@@ -34,7 +35,10 @@ class Machine:
         return path
 
     def files(self):
-        paths = filter(os.path.isfile, self.home.rglob("*"))
+        """Without a journal that has nothing left but the names that were given out."""
+        paths = list(filter(os.path.isfile, self.home.rglob("*")))
+        if journal.path() in paths and not any(map(json.loads(journal.path().read_text()).get, UNDONE)):
+            paths.remove(journal.path())
         return {path: (path.read_bytes(), stat.S_IMODE(path.stat().st_mode), path.is_symlink()) for path in paths}
 
     @property

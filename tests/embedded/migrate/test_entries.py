@@ -36,10 +36,12 @@ FILES = {
     "roo": ("project/.roo/mcp.json", "mcpServers"),
     "devin": (".config/devin/config.json", "mcpServers"),
     "warp": (".warp/.mcp.json", "mcpServers"),
+    "q": (".aws/amazonq/mcp.json", "mcpServers"),
 }
 SSE = {"type": "sse", "url": "OLD"}
 KEY = {"X-Key": "secret"}
 FAILED = {"oauth": {"lastError": "refused"}}
+Q_SCOPES = {"oauthScopes": ["openid", "email", "profile", "offline_access"]}
 BUSY = {"env": {"UNKNOWN": "1"}}  # the wrapper may want it, and so cannot go
 
 
@@ -92,6 +94,7 @@ MOVES = [
     ("roo", SSE, {"type": "streamable-http", "url": "NEW"}),
     ("devin", {"transport": "sse", "url": "OLD"}, {"transport": "http", "url": "NEW"}),
     ("warp", {"url": "OLD"}, {"url": "NEW"}),
+    ("q", {"url": "OLD", "command": ""} | Q_SCOPES, {"type": "http", "url": "NEW", "command": ""} | Q_SCOPES),
     # Whichever program or version that is, nothing of it is left.
     ("cursor", run("/opt/tidewave/mcp-proxy OLD"), {"url": "NEW"}),
     ("cursor", run("npx supergateway@2 --sse OLD"), {"url": "NEW"}),
@@ -143,6 +146,7 @@ STAYS = [
     ("claude", SSE | {"oauth": {"clientId": "secret"}}, "OAuth"),
     ("opencode", {"type": "remote", "url": "OLD", "oauth": {}}, "OAuth"),
     ("cursor", {"url": "OLD", "auth": {"CLIENT_ID": "secret"}}, "OAuth"),
+    ("q", {"url": "OLD", "oauthScopes": ["mcp"]}, "OAuth"),
     ("gemini", SSE | {"authProviderType": "google_credentials"}, "authProviderType"),
     ("claude", SSE | {"url": "${BASE:-http://127.0.0.1:1}/sse"}, "variable"),
     ("gemini", {"url": "http://127.0.0.1:1/$TEAM/sse"}, "variable"),
@@ -201,6 +205,7 @@ async def test_a_server_that_is_down_or_not_sse_is_left(machine):
         ("claude", "Bearer wrong", "refuses the entry's credentials", "Bearer wrong"),
         ("vscode", "Bearer ${input:token}", "not tested", None),
         ("cursor", "Bearer ${env:TOKEN}", "/docs/mcp\n", "Bearer right"),
+        ("warp", "Bearer ${TOKEN}", "/docs/mcp\n", "Bearer right"),
         ("cursor", "Bearer ${TOKEN}", "not tested", None),
         ("project", "Bearer ${TOKEN}", "not tested", None),  # a cloned project cannot draw on the environment
     ],
@@ -215,7 +220,7 @@ async def test_the_server_is_asked_with_the_entrys_credentials(machine, monkeypa
     machine.old.on_get = on_get
     monkeypatch.setenv("TOKEN", "right")
     put(machine, client, SSE | {"headers": {"Authorization": value}})
-    assert said in await machine.plan()
+    assert said in await machine.write()
     assert seen == {sent}
 
 
@@ -248,7 +253,7 @@ async def test_a_key_in_the_path_is_masked_and_a_name_stays_text(machine):
 async def test_a_token_that_the_client_may_never_give_its_wrapper_is_not_sent(machine, monkeypatch):
     monkeypatch.setenv("API_ACCESS_TOKEN", "secret")
     put(machine, "codex", run("uvx mcp-proxy OLD"))
-    assert "keeps its wrapper" in await machine.plan()
+    assert "keeps its wrapper" in await machine.write()
     assert "Authorization" not in machine.old.peer.request.headers
 
 
@@ -302,7 +307,7 @@ async def test_an_entry_that_says_http_moves_if_its_server_speaks_only_sse(machi
 async def test_one_whose_server_speaks_streamable_http_is_named_and_gets_no_stream(machine, new):
     new.sse_path = "/sse"
     put(machine, "codex", {"url": new.base + "/mcp"})
-    assert "docs: its server speaks Streamable HTTP, and needs no bridge" in await machine.plan()
+    assert "docs: its server speaks Streamable HTTP, and needs no bridge" in await machine.write()
 
 
 async def test_an_entry_that_holds_no_url_is_no_news(machine):
@@ -386,3 +391,10 @@ async def test_an_entry_with_a_login_moves_when_that_is_asked_for(guarded, clien
 async def test_a_login_does_not_move_if_nothing_says_that_its_server_speaks_sse(guarded):
     put(guarded, "cursor", {"url": guarded.old.base + "/mcp"})
     assert "does not name SSE" in await guarded.write(with_logins=True)
+
+
+async def test_entries_of_different_names_do_not_share_a_login(guarded):
+    guarded.put(".claude.json", {"mcpServers": {"work": SSE, "private": SSE}})
+    guarded.put(".cursor/mcp.json", {"mcpServers": {"work": SSE}})
+    await guarded.write(with_logins=True)
+    assert list(guarded.upstreams) == ["work", "private"]

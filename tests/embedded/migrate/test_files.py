@@ -193,6 +193,13 @@ async def test_a_new_server_keeps_its_clients_apart_in_a_file_that_turns_session
     assert machine.upstreams == {"docs": {"url": machine.old.url, "sessions": "auto"}}
 
 
+async def test_a_new_server_does_not_inherit_another_servers_transport(machine):
+    machine.put(machine.bridge_file, 'port = PORT\nupstream_transport = "http"\n')
+    machine.put(".claude.json", ENTRY)
+    await machine.write()
+    assert machine.upstreams == {"docs": {"url": machine.old.url, "upstream_transport": "auto"}}
+
+
 async def test_a_later_write_extends_the_upstream_and_undo_keeps_the_users_additions(machine):
     machine.put(".claude.json", ENTRY)
     await machine.write()

@@ -36,9 +36,9 @@ async def moved(machine):
 async def test_entries_go_straight_to_the_new_url_and_nothing_else_is_left(machine, moved, monkeypatch, keeps_sse):
     before = machine.files()
     assert "stays  docs: its server does not speak Streamable HTTP yet" in await machine.finish()
-    assert (machine.files(), "--finish" in await machine.plan()) == (before, False)
+    assert machine.files() == before
     upgrade(machine.old, keeps_sse=keeps_sse)
-    assert "1 entry could now go straight to Streamable HTTP: mcp-sse-bridge migrate --finish" in await machine.plan()
+    assert "1 entry already. Once a server is upgraded: mcp-sse-bridge migrate --finish" in await machine.plan()
     monkeypatch.chdir(machine.home)
     output = await machine.finish()
     assert docs(moved) == {**ENTRY, "type": "http", "url": machine.old.base + "/mcp?key=mine"}
@@ -93,10 +93,10 @@ async def test_a_renamed_entry_and_a_wrapper_finish_too(machine):
     assert list(machine.files()) == [path]
 
 
-async def test_undo_warns_before_it_restores_a_dead_url(machine, moved):
-    upgrade(machine.old)
-    assert (await machine.undo()).startswith(f"WARN  {machine.old.base}/sse no longer speaks SSE")
-    assert docs(moved)["type"] == "sse"
+async def test_undo_contacts_no_server(machine, moved):
+    machine.old.requests.clear()
+    await machine.undo()
+    assert (docs(moved)["type"], machine.old.requests) == ("sse", [])
 
 
 async def test_an_upstream_that_has_not_finished_is_not_removed(machine, moved):
@@ -113,8 +113,20 @@ async def test_a_tracked_file_gets_no_servers_url_unless_it_is_named(machine):
     subprocess.run("git init -q && git add .mcp.json", shell=True, check=True)
     upgrade(machine.old)
     assert "git tracks this file" in await machine.finish()
-    assert "its old name is not known" in await machine.finish(path)
+    assert "its old name is not known. If it is the same one, add --force" in await machine.finish(path)
+    assert "Finished 1 entry" in await machine.finish(path, force=True)
     assert list(machine.upstreams) == ["docs"]
+
+
+async def test_a_key_in_the_path_does_not_return_to_a_file_that_git_has_tracked_since(machine):
+    machine.old.sse_path = "/0123456789abcdef/sse"
+    path = machine.put("project/.mcp.json", {"mcpServers": {"docs": ENTRY}})
+    await machine.write()
+    subprocess.run("git init -q && git add .mcp.json", shell=True, check=True)
+    machine.old.path = "/0123456789abcdef/mcp"
+    assert "git tracks this file" in await machine.finish()
+    assert machine.endpoint in path.read_text()
+    assert "Finished 1 entry" in await machine.finish(path)
 
 
 @pytest.mark.parametrize(("name", "key"), [(".qwen/settings.json", "httpUrl"), ("any.json", "url")])
