@@ -1,20 +1,25 @@
 """--write, --undo and --finish in any order, with a user at the files in between, and a crash at any step.
 
-Each entry carries the number of its server in its query, which no command changes.
+Each entry carries the number of its server in its query, which no command changes. Each key is unique, and ends in
+the number of the server that it is for.
 """
 
+import itertools
 import json
 import os
 import random
+import re
 import tomllib
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import tomli_w
 from yarl import URL
 
-from bridge.migrate import leaving, moving
+from bridge.errors import UsageError
+from bridge.migrate import journal, leaving, moving
 from bridge.migrate.files import File
 from bridge.migrate.plan import Options
 from tests.support.processes import free_port
@@ -25,16 +30,23 @@ pytestmark = pytest.mark.slow
 SEEDS = int(os.environ.get("MIGRATE_SEEDS", 10))
 USERS_FILES = (".claude.json", ".cursor/mcp.json", ".config/Claude/claude_desktop_config.json")
 NAMES = ("docs", "docs-2", "notes")
+KEY = re.compile(r"key-\d+-for-(\d)")
 
 
 class CrashError(BaseException):
     pass
 
 
+def url_in(entry):
+    return URL(entry.get("url") or next(word for word in entry["args"] if "://" in word))
+
+
 class User:
     def __init__(self, home, servers, chance, monkeypatch, seen):
         self.home, self.servers, self.chance, self.monkeypatch, self.seen = home, servers, chance, monkeypatch, seen
         self.port, self.folders = free_port(), 0
+        self.bridge_file = home / ".config/mcp-sse-bridge/bridge.toml"
+        self.serials = itertools.count()
 
     def files(self):
         return [
@@ -54,11 +66,24 @@ class User:
         every = [(path, name) for path in self.files() for name in self.entries(path)]
         return self.chance.choice(every) if every else (None, None)
 
+    def settings(self):
+        return tomllib.loads(self.bridge_file.read_text()) if self.bridge_file.exists() else {}
+
+    def new_key(self, number):
+        return f"key-{next(self.serials)}-for-{number}"
+
+    def number_of(self, address):
+        return [server.port for server in self.servers].index(URL(address).port)
+
+    def keys(self):
+        paths = filter(Path.exists, [*self.files(), self.bridge_file])
+        return {(path, key[0]) for path in paths for key in KEY.finditer(path.read_text())}
+
     # What the user does.
 
     def add(self):
         number = self.chance.randrange(len(self.servers))
-        url = f"{self.servers[number].base}/sse?of={number}"
+        url = f"{self.servers[number].base}/sse?of={number}&{self.new_key(number)}"
         forms = [
             {"type": "sse", "url": url},
             {"command": "npx", "args": ["mcp-remote", url, *["--keep-alive"] * self.chance.randrange(2)]},
@@ -72,17 +97,33 @@ class User:
         path, name = self.some_entry()
         if path:
             entries = self.entries(path)
-            entry, deed = entries.pop(name), self.chance.choice(["rename", "delete", "new key", "copy", "timeout"])
-            if deed == "copy":
-                self.save(self.home / USERS_FILES[0], {**self.entries(self.home / USERS_FILES[0]), "copy": entry})
-                return
+            entry, deed = entries.pop(name), self.chance.choice(["rename", "delete", "new key", "timeout"])
             if deed == "new key":
-                entry = json.loads(json.dumps(entry).replace("?", "?key=new&"))
+                entry = json.loads(json.dumps(entry).replace("?", f"?{self.new_key(url_in(entry).query['of'])}&"))
             if deed != "delete":
                 entries[self.chance.choice(NAMES) if deed == "rename" else name] = (
                     entry | {"timeout": 5} if deed == "timeout" else entry
                 )
             self.save(path, entries)
+
+    def copy(self):
+        """`migrate` may never see a copy in a project, so that one is marked."""
+        path, name = self.some_entry()
+        if path:
+            entry = self.entries(path)[name]
+            projects = [folder / ".mcp.json" for folder in sorted(self.home.glob("p*"))]
+            path = self.chance.choice([self.home / USERS_FILES[0], *projects])
+            if path in projects:
+                entry = json.loads(json.dumps(entry).replace("?", "?unseen=1&"))
+            self.save(path, {**self.entries(path), self.chance.choice(["copy", name]): entry})
+
+    def edit_table(self):
+        settings = self.settings()
+        if tables := list(settings.get("upstreams", {}).values()):
+            table = self.chance.choice(tables)
+            key = self.new_key(self.number_of(table["url"]))
+            table |= self.chance.choice([{"upstream_header": f"X-Key: {key}"}, {"forward_header": [key]}])
+            self.bridge_file.write_text(tomli_w.dumps(settings))
 
     def change_project(self):
         """It may be renamed, or lose its file, once the user has left it."""
@@ -117,27 +158,38 @@ class User:
 
             return step
 
+        keys = self.keys()
         with self.monkeypatch.context() as patch, suppress(CrashError):
             patch.setattr(File, "replace", crashing(File.replace))
-            await command(Options(file, port=self.port if command is moving.write else None), lambda: False)
+            try:
+                await command(Options(file, port=self.port if command is moving.write else None), lambda: False)
+            except UsageError as error:
+                if "is in use" not in str(error):  # by a copy whose upstream is gone
+                    raise
+                self.port = free_port()
+        assert self.keys() == keys, "a key was lost, or went to another file"
 
     def check(self):
-        own = self.home / ".config/mcp-sse-bridge/bridge.toml"
-        upstreams = tomllib.loads(own.read_text()).get("upstreams", {}) if own.exists() else {}
+        upstreams = self.settings().get("upstreams", {})
+        for name, table in upstreams.items():
+            assert set(KEY.findall(str(table))) <= {str(self.number_of(table["url"]))}, f"{name} has another's key"
         for path in self.files():
             for name, entry in self.entries(path).items():
-                url = URL(entry.get("url") or next(word for word in entry["args"] if "://" in word))
+                url = url_in(entry)
                 server = self.servers[int(url.query["of"])]
-                if len(url.parts) == 3:
+                if len(url.parts) == 3 and url.parts[1] in upstreams:
                     self.seen["on the bridge"] += 1
-                    assert url.parts[1] in upstreams, f"{path}: {name} has lost its server"
                     url = URL(upstreams[url.parts[1]]["url"])
+                elif len(url.parts) == 3:
+                    self.seen["copy without its upstream"] += 1
+                    assert "unseen" in url.query, f"{path}: {name} has lost its server"
+                    (url,) = map(URL, journal.load()[0].names[url.parts[1]])
                 self.seen["finished"] += url.path == "/mcp"
                 assert url.port == server.port, f"{path}: {name} leads to another server"
                 assert url.path == "/sse" or server.path == url.path
 
 
-async def test_no_address_is_lost_and_no_entry_leads_elsewhere(home, monkeypatch, capsys):
+async def test_no_key_or_address_is_lost_and_no_entry_leads_elsewhere(home, monkeypatch, capsys):
     servers, seen = [await Streamable().start() for _ in range(3)], Counter()
     for seed in range(SEEDS):
         own_home = home / str(seed)
@@ -147,10 +199,9 @@ async def test_no_address_is_lost_and_no_entry_leads_elsewhere(home, monkeypatch
         for server in servers:
             server.sse_path, server.path = "/sse", None
         user = User(own_home, servers, random.Random(seed), monkeypatch, seen)
+        deeds = [user.add, user.edit, user.copy, user.edit_table, user.change_project, user.upgrade]
         for _ in range(20):
-            for deed in user.chance.choices(
-                [user.add, user.edit, user.change_project, user.upgrade], [8, 4, 4, 1], k=2
-            ):
+            for deed in user.chance.choices(deeds, [8, 3, 5, 1, 4, 1], k=3):
                 deed()
             await user.migrate()
             print(f"seed {seed}")
@@ -158,5 +209,6 @@ async def test_no_address_is_lost_and_no_entry_leads_elsewhere(home, monkeypatch
     for server in servers:
         await server.stop()
     output = capsys.readouterr().out
-    seen.update(words for words in ("is missing", "restored", "kept the upstream", "is now on port") if words in output)
-    assert len(+seen) == 9, seen
+    signs = ("is missing", "restored", "still uses", "you have edited its table", "is now on port")
+    seen.update(words for words in signs if words in output)
+    assert len(+seen) == 11, seen
