@@ -186,8 +186,7 @@ def _migrate(
     with_logins
         Also move entries that log in with OAuth. The bridge then logs in for them.
     port
-        The bridge's port. Default: that of your bridge.toml, or an unusual one. Another moves the bridge
-        and its entries.
+        Move the bridge and its entries to this port. Default: that of your bridge.toml, or else an unusual one.
     force
         With --undo, forget files that are gone. With --finish, accept a server whose name is new or not known.
     """

@@ -180,5 +180,7 @@ def save(journal: Journal, file: File) -> None:
     """`file` is the one that `load` gave, and can be saved once."""
     journal.version = VERSION
     journal.note_names()
+    if not journal.upstreams:
+        journal.bridge_text = None  # it may hold keys
     needed = journal.edits or journal.names or journal.old_ports
     file.replace(json.dumps(msgspec.to_builtins(journal), indent=2) if needed else None)

@@ -11,7 +11,7 @@ from tests.support.home import home
 from tests.support.processes import free_port
 
 __all__ = ["home"]
-UNDONE = ("edits", "upstreams", "tables", "old_ports")
+UNDONE = ("edits", "upstreams", "tables", "bridge_text", "old_ports")
 
 
 class Machine:
