@@ -38,6 +38,7 @@ _RESET = (
     "sharing",
     "sessions",
     "stateless_upstream",
+    "allow_anyone",
 )
 # With one of these at the top level, a moved entry would be refused, or would go astray.
 _IN_THE_WAY = {

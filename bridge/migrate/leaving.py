@@ -14,11 +14,12 @@ from bridge.migrate import journal, search
 from bridge.migrate.endpoints import Endpoints
 from bridge.migrate.files import File
 from bridge.migrate.journal import Edit, Journal, Move
-from bridge.migrate.output import entries, label, masked, say, say_problems, short
+from bridge.migrate.output import entries, label, say, say_problems, short
 from bridge.migrate.plan import Options, Plan, settled
 from bridge.migrate.trees import Place, as_object, at
 from bridge.places import user_file
 from bridge.shell import command_line
+from bridge.values import masked_address
 
 # Has the user's service read its settings again. Returns False if none runs.
 ReloadService = Callable[[], bool]
@@ -183,7 +184,7 @@ def _remove_upstreams(record: Journal, names: list[str]) -> bool:
         text, _ = file.edited(changes)
         as_before = text.split() == (record.bridge_text or "").split()
         file.replace(record.bridge_text if as_before else text)
-        removed = ", ".join(f"{name} ({masked(record.upstreams[name])})" for name in ours)
+        removed = ", ".join(f"{name} ({masked_address(record.upstreams[name])})" for name in ours)
         say(f"removed from {short(file.path)}: {removed}")
     for name in names:
         if name in present and name not in ours:

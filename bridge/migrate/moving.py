@@ -8,10 +8,11 @@ from bridge.migrate.clients import UNKNOWN
 from bridge.migrate.files import File
 from bridge.migrate.journal import Edit, Move
 from bridge.migrate.leaving import ReloadService
-from bridge.migrate.output import entries, label, masked, say, say_problems, short
+from bridge.migrate.output import entries, label, say, say_problems, short
 from bridge.migrate.plan import Found, Options, Plan, Step, settled
 from bridge.migrate.trees import at, mapped
 from bridge.shell import command_line
+from bridge.values import masked_address
 
 
 async def show(options: Options) -> bool:
@@ -170,7 +171,9 @@ def _follow_port(plan: Plan) -> list[Path]:
 def _login_commands(plan: Plan) -> list[str]:
     steps = [step for found in plan.found for step in settled(found.steps)]
     return [
-        command_line("mcp-sse-bridge", "login", step.upstream or masked(step.target.address), *step.target.login)
+        command_line(
+            "mcp-sse-bridge", "login", step.upstream or masked_address(step.target.address), *step.target.login
+        )
         for step in steps
         if step.target and step.target.login is not None
     ]
@@ -213,5 +216,5 @@ def _described(plan: Plan, step: Step) -> str:
     remarks += ["the bridge hides its ignored tools"] * bool(target.hidden)
     remarks += ["the bridge logs in"] * (target.login is not None)
     destination = plan.bridge.endpoint(step.upstream) if step.upstream else "mcp-sse-bridge stdio"
-    move = f"{masked(target.address)}{'?***' * bool(target.query)} -> {destination}"
+    move = f"{masked_address(target.address)}{'?***' * bool(target.query)} -> {destination}"
     return f"{move} ({'; '.join(remarks)})" if remarks else move

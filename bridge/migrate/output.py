@@ -1,13 +1,10 @@
 """How `migrate` words things. No line holds a secret or a control character."""
 
 import os
-import re
 from pathlib import Path
 
 from bridge.migrate.trees import Place
 from bridge.wire.scrub import printable
-
-_MAY_BE_KEY = re.compile(r"(?<=[^/]/)[^/]{16,}")  # a part of a URL's path that is long enough
 
 
 def say(line: str = "") -> None:
@@ -17,14 +14,6 @@ def say(line: str = "") -> None:
 def say_problems(problems: list[str]) -> None:
     for problem in dict.fromkeys(problems):
         say(f"FAIL  {problem}")
-
-
-def may_hold_key(address: str) -> bool:
-    return bool(_MAY_BE_KEY.search(address))
-
-
-def masked(address: str) -> str:
-    return _MAY_BE_KEY.sub("***", address)
 
 
 def label(place: Place) -> str:

@@ -6,17 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from yarl import URL
+
 from bridge.errors import UsageError
 from bridge.migrate import entries, probe, proxies, search
 from bridge.migrate.bridge_file import BridgeFile
 from bridge.migrate.clients import UNKNOWN
 from bridge.migrate.entries import Entry, Target
 from bridge.migrate.journal import Journal
-from bridge.migrate.output import masked, may_hold_key
 from bridge.migrate.restrictions import Restrictions
 from bridge.migrate.search import ClientFile
 from bridge.migrate.trees import Place, as_object, mapped, texts_in
 from bridge.migrate.wrappers import StaysError
+from bridge.values import keys_in, masked_address
 
 
 class Options(NamedTuple):
@@ -158,7 +160,7 @@ class Plan:
             try:
                 if self.offline and target.says != "sse":
                     step.undecided = True
-                    raise StaysError(f"{masked(target.address)} moves only if it turns out to speak just SSE")
+                    raise StaysError(f"{masked_address(target.address)} moves only if it turns out to speak just SSE")
                 self._settle_move(step, target, answers.get(question, probe.Answer()))
             except StaysError as reason:
                 step.stay(str(reason))
@@ -188,7 +190,7 @@ class Plan:
         for found in self.found:
             # A file that `migrate` has edited held that server's URL before, though it may not have been shared then.
             was_moved = any(edit.path == str(found.source.file.real) for edit in self.record.edits)
-            with_keys = [step for step in found.served if may_hold_key(self.bridge.url_of(step.upstream))]
+            with_keys = [step for step in found.served if keys_in(URL(self.bridge.url_of(step.upstream)))]
             self._leave_if_shared(found, with_keys if was_moved else found.served, "others would get the server's URL")
             for step in found.served:
                 step.reason = step.reason or self.bridge.why_needed(step.upstream) or ""
@@ -216,7 +218,7 @@ class Plan:
             before = f"not {old_name!r}" if old_name else "and its old name is not known"
             step.stay(f"the server there calls itself {name!r}, {before}. If it is the same one, add --force.")
         else:
-            step.remark = masked(answer.address)
+            step.remark = masked_address(answer.address)
             if step.target.is_url and source.client is not UNKNOWN:
                 step.after = step.target.moved(answer.address)
             else:  # a wrapper that has stayed already speaks Streamable HTTP

@@ -12,7 +12,7 @@ _PREFIXES = ("MCPBRIDGE_", "XDG_", "API_ACCESS", "GIT_", *_CLIENTS)
 def home(tmp_path, monkeypatch):
     """An empty home folder, with a project in it as the current folder."""
     for name in list(os.environ):
-        if name.startswith(_PREFIXES):
+        if name.startswith(_PREFIXES) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     (tmp_path / "home/project").mkdir(parents=True)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import tomllib
 import urllib.request
 from pathlib import Path
 
@@ -184,6 +185,10 @@ def create(files):
         path.chmod(mode)
 
 
+def port_chosen_for(user):
+    return tomllib.loads((user.home / ".config/mcp-sse-bridge/bridge.toml").read_text())["port"]
+
+
 def sessions(bridge):
     with urllib.request.urlopen(bridge.base + "/sessions") as response:
         return json.load(response)
@@ -207,7 +212,7 @@ async def test_two_commands_move_four_clients_and_undo_brings_them_back(tmp_path
     assert files() == texts
 
     user.migrate("--write")
-    bridge = spawn(COMMAND, port=3000, env=user.env, cwd=user.project)
+    bridge = spawn(COMMAND, port=port_chosen_for(user), env=user.env, cwd=user.project)
     for client in FIRST_FOUR:
         await user.connect(client, f"{bridge.base}/old/mcp")
     assert connected(bridge) == set(FIRST_FOUR.values())
@@ -229,7 +234,7 @@ async def test_nine_clients_go_through_the_bridge_and_then_straight_to_the_upgra
     create(first_four_files(user, old.base + "/sse") | other_five_files(user, old.base + "/sse"))
 
     assert "Moved 9 entries" in user.migrate("--write")
-    bridge = spawn(COMMAND, port=3000, env=user.env, cwd=user.project)
+    bridge = spawn(COMMAND, port=port_chosen_for(user), env=user.env, cwd=user.project)
     for client in ALL_NINE:
         await user.connect(client, f"{bridge.base}/old/mcp")
     assert connected(bridge) == set(ALL_NINE.values())
