@@ -41,7 +41,8 @@ def findings(report: Report) -> str:
 
 def conclusion(report: Report) -> str:
     if not report["ok"]:
-        return _text([f"FAIL  {report['cause'].replace('_', ' ')}: {report['error']}", "", report["fix"]])
+        failed = f"FAIL  {report['cause'].replace('_', ' ')}: {report['error']}"
+        return _text([failed, _row("", "checked", report["url"]), "", report["fix"]])
     lines = []
     if streams := report.get("streams"):
         mark = {SEPARATE: "ok", UNKNOWN: "note"}.get(streams["finding"], "WARN")
