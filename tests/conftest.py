@@ -32,7 +32,7 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "spawn" in item.fixturenames:
+        if "spawn" in item.fixturenames and item.path.parent.name != "windows":  # those run beside the quick ones
             item.add_marker(pytest.mark.command)
 
 
