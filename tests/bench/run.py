@@ -14,6 +14,7 @@ from tests.bench.calls import growth, guarded, large, latency, observed, small, 
 from tests.bench.chart import chart
 from tests.bench.footprint import churn, crowd, dormant, idle, soak, start, stdio
 from tests.bench.migration import migration
+from tests.bench.new_sockets import new_sockets
 from tests.bench.outage import outage
 from tests.bench.page import page
 from tests.bench.replicas import hops, relay
@@ -38,10 +39,10 @@ async def conformance(lab):
     return found
 
 
-BY_CPU = [small, large, relay, observed, guarded, stored, growth, crowd]
+BY_CPU = [small, large, relay, observed, guarded, stored, growth, crowd, new_sockets]
 SHORT = [small, large, relay, idle, start]
 PARTS = [conformance, churn, hops, idle, dormant, soak]  # counts and memory; the rest are timed
-PARTS += [migration, growth, crowd, latency, observed, stored, bad_neighbour, guarded]
+PARTS += [migration, growth, crowd, latency, observed, stored, bad_neighbour, guarded, new_sockets]
 PARTS += [outage, page, start, stdio, relay, large, small]
 
 
