@@ -6,9 +6,10 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from tests.command.safe.users import OWNER, ROOT_USER, STRANGER, as_user, curl, owners_bridge
+from tests.command.safe.users import OWNER, ROOT_USER, STRANGER, curl, owners_bridge, require_root
 from tests.support.client import Client, Modern, hello, open_old, own_url, reason, tool, until
 from tests.support.processes import COMMAND, ROOT, free_port
 
@@ -32,6 +33,10 @@ def assert_refused(answer, why="is another's"):
     status, body = answer
     assert (status, reason(json.loads(body))) == (403, "user_refused")
     assert all(words in body for words in (why, "--token", "--allow-anyone")), body
+
+
+def closing(port):
+    return any(each.status == psutil.CONN_FIN_WAIT1 and each.raddr.port == port for each in psutil.net_connections())
 
 
 async def test_another_user_runs_no_tool_of_a_command_on_any_front(bridge, http):
@@ -79,7 +84,7 @@ async def test_users_are_told_apart_on_ipv6_sockets(host, asked, old, spawn):
 
 @pytest.mark.parametrize("ending", ["close", "reset"])
 async def test_a_socket_that_was_closed_at_once_is_not_taken_for_roots(ending, old, bridge, http):
-    as_user(STRANGER)
+    require_root()
     process = bridge(old.url, *KEY)
     process.signal(signal.SIGSTOP)  # so that the socket has closed when the bridge asks whose it is
     words = [
@@ -92,6 +97,7 @@ async def test_a_socket_that_was_closed_at_once_is_not_taken_for_roots(ending, o
         json.dumps(hello(name="eve")),
     ]
     await asyncio.to_thread(subprocess.check_call, words)
+    await until(lambda: not closing(process.port))  # until then the kernel still knows its user
     process.signal(signal.SIGCONT)
     await Client(http, process.url).initialize(name="ada")
     failures = (await (await http.get(process.base + "/sessions")).json())["failures"]

@@ -11,10 +11,14 @@ from tests.support.processes import COMMAND, free_port, program, unavailable
 ROOT_USER, OWNER, STRANGER = 0, 65533, 65534
 
 
-def as_user(uid):
-    """The words before a command that is to run as that user."""
+def require_root():
     if os.geteuid() != ROOT_USER:
         unavailable("only root can run a program as another user")
+
+
+def as_user(uid):
+    """The words before a command that is to run as that user."""
+    require_root()
     return [program("setpriv"), f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
 
 
