@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.peers.conformance.suite import run_suite, start_fixture
-from tests.support.client import Client, Modern, hello, open_old, reason, request, retry, tool
+from tests.support.client import Client, Modern, hello, open_old, own_url, reason, request, retry, tool
 
 
 def at(replica, client):
@@ -17,9 +17,9 @@ def at(replica, client):
 @pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
 def test_conformance_behind_round_robin(spawn, replicas, balance, tmp_path, revision):
     three = replicas(3, start_fixture(spawn).url)
-    # Pools are per replica, and the fixture announces a list change only on the connection that caused it.
-    per_replica = {f"sep-2575-server-sends-{kind}-list-changed-on-subscription" for kind in ("tools", "prompts")}
-    assert run_suite(balance(three).url, revision, tmp_path) <= {"sep-2322-ignore-unexpected-params", *per_replica}
+    url = balance(three).url
+    url = own_url(url) if revision == "2026-07-28" else url
+    assert run_suite(url, revision, tmp_path) <= {"sep-2322-ignore-unexpected-params"}
 
 
 async def test_sampling_the_get_stream_and_resumption_behind_round_robin(old, replicas, balance, http):
