@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,6 @@ _SCHEMA = f"""
     );
     PRAGMA user_version = {SCHEMA_VERSION};
 """
-_COARSE_CLOCK_SECONDS = 0.02  # a file's time may lag by that much
 # The last is what a file without the table gives.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -37,10 +37,11 @@ class SessionFile:
         """It may lack tool calls that were made until now. The note is an empty file, which a full disk still takes."""
         with suppress(OSError):
             self._gap.touch(0o600)
+            os.utime(self._gap, (time.time(),) * 2)  # the system's own stamp lags
 
     def last_gap(self) -> float:
         with suppress(OSError):
-            return self._gap.stat().st_mtime + _COARSE_CLOCK_SECONDS
+            return self._gap.stat().st_mtime
         return 0.0
 
     def attempt(self, work: Callable[[sqlite3.Connection], T]) -> tuple[T, bool]:

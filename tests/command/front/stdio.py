@@ -37,6 +37,9 @@ class Stdio:
             pass
         return received
 
+    async def logs(self, words):
+        await asyncio.wait_for(self.process.stderr.readuntil(words.encode()), 30)
+
     async def end(self):
         """Its exit status, what else it has written, and its log."""
         self.process.stdin.close()

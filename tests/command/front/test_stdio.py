@@ -46,6 +46,7 @@ async def test_it_starts_while_the_server_is_down_and_outlives_a_restart(old, st
     assert "result" in await client.ask(first)
     assert [(await client.ask(call))["result"]["count"] for _ in range(2)] == [1, 2]
     await old.stop()
+    await client.logs("connection lost")
     await old.start()
     assert is_state_lost(await client.ask(call))
     await after_the_refusals()
@@ -57,6 +58,7 @@ async def test_a_restart_of_a_stateless_upstream_goes_unnoticed(old, stdio):
     await client.ask(hello())
     assert (await client.ask(tool("count")))["result"] == {"count": 1}
     await old.stop()
+    await client.logs("connection lost")
     await old.start()
     assert (await client.ask(tool("count")))["result"] == {"count": 1}
 
