@@ -183,6 +183,7 @@ async def client_errors(scene, old):
     scene.texts.append(stalled)
     await fails(client.post(hello(), {"Origin": "https://other.example"}), "origin_refused")
     await fails(client.post(hello(), {"Host": "other.example"}), "host_refused")
+    await fails(client.post(hello(), {"Via": "1.1 hushProxy"}), "user_refused")
     await fails(scene.client("locked").post(hello(), {"Authorization": "Bearer hushWrong"}), "unauthorized")
     await fails(modern.post(request("ping")), "method_not_found")
     await fails(modern.post(tool("echo"), {"Mcp-Name": "other"}), "header_mismatch")

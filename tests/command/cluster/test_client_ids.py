@@ -225,7 +225,7 @@ async def test_a_first_call_that_the_file_could_not_take_is_not_forgotten(old, b
     process = bridge(old.url, "--state-dir", tmp_path)
     clients = [await Client(http, process.url).initialize(), await Modern(http, process.url).discover()]
     with closing(sqlite3.connect(tmp_path / f"sessions-{process.port}.sqlite")) as other:
-        await until(lambda: other.execute("SELECT count(*) FROM sessions").fetchone() == (2,))
+        await until(lambda: other.execute("SELECT count(*) FROM sessions WHERE server != ''").fetchone() == (2,))
         other.execute("BEGIN EXCLUSIVE")
         assert [await count(client) for client in clients] == [1, 1]
         process.signal(signal.SIGKILL)

@@ -59,7 +59,7 @@ async def test_a_session_goes_on_with_what_it_had_set(old, bridge, http, port, f
             pass
         assert message["params"]["uri"] == uri
     assert (await deleted.post(tool("count"))).status == 404
-    assert (await http.get(process.base + "/sessions")).status == 200  # requests are still local
+    assert (await http.get(process.base + "/sessions")).status == (401 if flags else 200)
 
 
 async def test_records_too_large_for_one_write_are_all_kept(old, bridge, http, port):
@@ -72,10 +72,10 @@ async def test_records_too_large_for_one_write_are_all_kept(old, bridge, http, p
 
 async def test_a_deleted_session_does_not_come_back_from_the_file(old, bridge, http, port, file):
     client = await Client(http, bridge(old.url, port=port).url).initialize()
-    await until(lambda: query(file, "SELECT key FROM sessions"))
+    await until(lambda: query(file, "SELECT key FROM sessions WHERE server != ''"))
     await client.send("DELETE")
     assert (await client.post(tool("count"))).status == 404
-    await until(lambda: not query(file, "SELECT key FROM sessions"))
+    await until(lambda: not query(file, "SELECT key FROM sessions WHERE server != ''"))
 
 
 @pytest.mark.parametrize("change", ["url", "port", "memory", "expired", "token"])

@@ -64,7 +64,7 @@ async def test_it_starts_and_stays_up_while_the_upstream_is_down(old, spawn, htt
     reply = await client.post(hello())
     error = await reply.next()
     assert (reply.status, reason(error)) == (502, "upstream_unreachable")
-    assert f"{old.url} is unreachable: Connection refused" in error["error"]["message"]
+    assert f"{old.base} is unreachable: Connection refused" in error["error"]["message"]
     await old.start()
     await client.initialize()
     assert json.dumps({"type": "http", "url": client.url}) in process.output

@@ -93,16 +93,15 @@ async def test_a_new_url_keeps_who_was_there_and_says_when_the_migration_can_end
         await expect(page.locator(".migration")).to_contain_text("migrate --finish")
 
 
-async def test_a_name_cannot_reverse_its_line_and_guarded_words_ask_for_the_token(embed):
+async def test_a_name_cannot_reverse_its_line_and_a_guarded_bridge_asks_for_the_token(embed):
     bridge = await embed(token=("t",), admin_token="right", upstream_header=("X-Key: operators",))
     client = await bridge.session({"Authorization": "Bearer t"}, name="evil\u202etxt")
     await client.result("echo", fails("private"))
     async with tab(bridge.base) as page:
-        await expect(page.locator("#clients [data-label=Client]")).to_have_text("evil<U+202E>txt")
-        await expect(page.locator(".facts")).to_contain_text("the bridge sends a key · clients need a token")
-        await expect(page.locator("#failures .why")).to_have_text("the tool reported an error")
         await log_in(page, "wrong")
         await expect(page.locator("#refusal")).to_have_text("That token was refused.")
         await log_in(page, "right")
+        await expect(page.locator("#clients [data-label=Client]")).to_have_text("evil<U+202E>txt")
+        await expect(page.locator(".facts")).to_contain_text("the bridge sends a key · clients need a token")
         await expect(page.locator("#failures .why")).to_have_text("private")
         await expect(page.locator("#login")).to_be_hidden()

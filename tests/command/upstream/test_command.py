@@ -78,7 +78,7 @@ def test_a_url_after_the_dashes_is_refused(before):
 @pytest.mark.parametrize("flag", [("--host", "0.0.0.0"), ("--public-url", "https://x.example"), ("--allow-host", "x")])
 def test_an_exposed_bridge_needs_a_token(flag):
     ended = subprocess.run([COMMAND, *flag, "--", *CHILD], capture_output=True, text=True, timeout=60)
-    assert (ended.returncode, "Set --token" in ended.stderr) == (2, True)
+    assert (ended.returncode, "set --token" in ended.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ async def test_a_reload_cannot_expose_it(bridge, tmp_path):
     process = bridge("--config", file)
     file.write_text(f"command = {json.dumps(CHILD)}\nallow_host = 'x'")
     process.signal(signal.SIGHUP)
-    await until(lambda: "reload failed" in process.output and "Set --token" in process.output)
+    await until(lambda: "reload failed" in process.output and "set --token" in process.output)
 
 
 async def test_probes_and_changed_credentials_start_no_process(serve, http):
