@@ -23,7 +23,7 @@ LOGIN_SETTINGS = (
 # These are about the server at the top level, if there is one, and no table has them from it then.
 _OF_ONE_SERVER = (
     *("upstream_header", "upstream_cert", "upstream_key", "messages_url", "env"),
-    *("allow_anyone", "stateless_upstream"),
+    *("upstream_insecure", "allow_anyone", "stateless_upstream"),
 )
 _REPLICAS_DELAY = 8.0  # HAProxy's default health check takes 6 s to give up on a server
 
@@ -199,10 +199,9 @@ class Settings:
     @property
     def lends(self) -> bool:
         """Whoever gets in acts with something of the operator's: a key, a login, or the right to run a command."""
-        url = URL(self.url or "", encoded=True)
-        return bool(
-            self.command or operators_headers(self) or self.upstream_cert or url.raw_query_string or keys_in(url)
-        )
+        urls = (URL(each or "", encoded=True) for each in (self.url, self.messages_url))
+        in_urls = any(url.raw_query_string or keys_in(url) for url in urls)
+        return bool(self.command or operators_headers(self) or self.upstream_cert or in_urls)
 
     @property
     def logs_in(self) -> bool:

@@ -60,7 +60,7 @@ def load_one(
     values = _overlaid(read("", top), given)
     if name:
         private = not_inherited(values.get("url"), values.get("command"))
-        inherited = {key: content for key, content in values.items() if key not in private}
+        inherited = {key: content for key, content in values.items() if key not in (*private, *_ADDRESSES)}
         values = _overlaid(_overlaid(inherited, from_flags), read(f"upstreams.{name}.", tables[name]))
         values["deny_tool"] = tuple(dict.fromkeys(inherited.get("deny_tool", ()) + values.get("deny_tool", ())))
     return Settings(**values), (path, name) if name else None
@@ -69,6 +69,11 @@ def load_one(
 def _overlaid(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
     """A URL also takes the place of a command, and the other way round."""
     replaced = _ADDRESSES if stronger.keys() & _ADDRESSES else ()
+    if any(name in weaker and weaker[name] != stronger.get(name) for name in replaced):
+        its_own = not_inherited(weaker.get("url"), weaker.get("command"))
+        if stray := [name for name in its_own if weaker.get(name) and name not in stronger]:
+            text = f"the file or the environment has {stray[0]} for another server than the one that you give"
+            raise UsageError(f"{text}. Remove it there, or give it again beside this one.")
     return {**{name: content for name, content in weaker.items() if name not in replaced}, **stronger}
 
 

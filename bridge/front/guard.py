@@ -155,6 +155,8 @@ class Guard:
         normal = _origin(origin)
         if "*" in self._origins or (normal or origin) in self._origins:
             return origin.isascii()
+        if request.headers.get(_FETCH_SITE) in _FOREIGN:  # another program may have this port on another address
+            return False
         # The port is the one that the browser asked for, which a container may have mapped to another.
         asked = _origin(f"{request.scheme}://{request.headers.get(hdrs.HOST, '')}")
         host = host_in(normal)

@@ -19,7 +19,7 @@ from bridge.migrate.journal import Journal
 from bridge.migrate.trees import Place, as_object, texts_in
 from bridge.migrate.wrappers import StaysError
 from bridge.places import user_file
-from bridge.settings import ROUTES, Settings
+from bridge.settings import ROUTES, Settings, is_exposed
 from bridge.values import is_loopback
 
 # While the bridge is down, whatever has its port gets each client's keys. Development servers keep below these ports,
@@ -152,7 +152,7 @@ class BridgeFile:
         for key, why in _IN_THE_WAY.items():
             if getattr(self._settings, key):
                 raise StaysError(f"the bridge's file sets {key} for every upstream, and {why}")
-        if not is_loopback(self.host) or self._settings.public_url:
+        if is_exposed(self._settings):
             raise StaysError("the bridge's file lets other machines in, and they would reach this server too")
         if not self.port:
             raise StaysError("the bridge's file has port 0, so its URL is not known")

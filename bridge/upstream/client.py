@@ -250,7 +250,9 @@ class UpstreamClient:
         sent += [part for pair in cookies.split(";") for part in (pair.partition("=")[2] or pair).split("=")]
         sent += [pair.partition("=")[2] or pair for pair in f"{url.raw_query_string}&{credentials.query}".split("&")]
         path = [part for part in url.raw_parts if part not in self.upstream.url.raw_parts]
-        return sent + keys_in(self.upstream.url) + [part for part in path if not _ROUTE_WORDS.fullmatch(part)]
+        given = self.upstream.url
+        sent += [] if all(map(_ROUTE_WORDS.fullmatch, filter(None, given.raw_parts[1:]))) else [given.raw_path]
+        return sent + keys_in(given) + [part for part in path if not _ROUTE_WORDS.fullmatch(part)]
 
 
 def _challenge_in(response: aiohttp.ClientResponse) -> str:

@@ -122,7 +122,10 @@ class Pool:
     def _key(self, caller: Caller) -> Hashable:
         if self._upstream.shares_connections:
             return caller.credentials
-        return caller.principal if caller.recognisable and self._upstream.settings.sharing != "none" else _OneOff()
+        if not caller.recognisable or self._upstream.settings.sharing == "none":
+            return _OneOff()
+        # A server may heed a client's own headers only as the connection opens, or answer them with a cookie.
+        return (caller.principal, caller.credentials.own) if caller.credentials.own else caller.principal
 
     def _count(self, caller: Caller) -> Failure | None:
         limit = self._upstream.settings.max_calls

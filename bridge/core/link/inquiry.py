@@ -170,7 +170,8 @@ class Inquiry:
         if works and not (has_worked or away or len(self._refused) >= _SEVERAL):
             return  # a stranger
         others_to_ask = works and not (has_worked and len(self._refused) >= _ENOUGH) and self._witness()
-        like_everyone = not (credentials or failure.denies_client) and (has_worked or self._accepted is None)
+        personal = credentials or failure.denies_client or (credentials.own and works)
+        like_everyone = not personal and (has_worked or self._accepted is None)
         if others_to_ask or (away and credentials and not self.witnesses):
             self.doubt()
         elif away or like_everyone:

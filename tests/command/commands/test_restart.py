@@ -59,7 +59,7 @@ async def test_a_session_goes_on_with_what_it_had_set(old, bridge, http, port, f
             pass
         assert message["params"]["uri"] == uri
     assert (await deleted.post(tool("count"))).status == 404
-    assert (await http.get(process.base + "/sessions")).status == (401 if flags else 200)
+    assert (await http.get(process.base + "/sessions")).status == (401 if "--token" in flags else 200)
 
 
 async def test_records_too_large_for_one_write_are_all_kept(old, bridge, http, port):

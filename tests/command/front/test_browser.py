@@ -155,10 +155,11 @@ async def test_a_page_on_another_port_of_this_machine_runs_no_tool_until_it_is_a
     assert (await page.evaluate("args => post(...args)", [process.url, hello()]))["status"] == 200
 
 
-@pytest.mark.parametrize(("own", "asked"), [("localhost", "localhost"), ("localhost", "127.0.0.1")])
-async def test_the_bridges_own_origin_gets_in_under_any_loopback_name(old, bridge, page, own, asked):
+@pytest.mark.parametrize(("asked", "outcome"), [("localhost", "basic"), ("127.0.0.1", "TypeError")])
+async def test_only_the_bridges_own_page_gets_in_at_its_port(old, bridge, page, asked, outcome):
+    """A page at localhost may be that of a development server, which has the same port on ::1."""
     process = bridge(old.url, "--upstream-header", "X-Key: lent")
-    await page.goto(f"http://{own}:{process.port}/health")
+    await page.goto(f"http://localhost:{process.port}/health")
     options = {"method": "POST", "headers": {"Content-Type": "application/json"}, "body": json.dumps(hello())}
     url = f"http://{asked}:{process.port}/mcp"
-    assert await page.evaluate("args => fetch(...args).then(response => response.status)", [url, options]) == 200
+    assert await page.evaluate("args => fetch(...args).then(r => r.ok && r.type, e => e.name)", [url, options]) == outcome

@@ -14,6 +14,7 @@ LENDING = {
     "header": "{url} --upstream-header X-Key:hush",
     "query": "{url}?key=hush",
     "path": "{base}/mcp/sk-hush-0123456789/sse",
+    "address for messages": "{url} --messages-url {base}/messages?key=hush",
     "password": "http://ada:hush@127.0.0.1:{port}/sse",
     "certificate": "{url} --upstream-cert {pem}",
     "login": "{url} --upstream-login",

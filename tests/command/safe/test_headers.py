@@ -118,3 +118,21 @@ async def test_a_header_that_the_operator_sets_is_not_named_as_one_to_forward(ol
     process = bridge(old.url, "--upstream-header", "X-Project: production")
     await Client(http, process.url, STAGING).initialize()
     assert (projects_at(old), await left_out(http, process)) == ({"production"}, [])
+
+
+async def test_clients_in_the_pool_share_no_connection_if_theirs_differ(old, bridge, http):
+    process = bridge(old.url, "--stateless-upstream")
+    for headers in {"X-Project": "production"}, STAGING, {}, STAGING:
+        await Modern(http, process.url, headers, nameless=True).result("count")
+    served = [(peer.request.headers.get("X-Project"), peer.count) for peer in old.peers]
+    assert served == [("production", 1), ("staging", 2), (None, 1)]
+
+
+async def test_one_that_the_server_refuses_is_no_outage(old, bridge, http):
+    async def judge(request):
+        return web.Response(status=404) if "X-Project" in request.headers else None
+
+    old.on_get, process = judge, bridge(old.url, "--upstream-transport", "sse")
+    await Client(http, process.url).initialize()
+    assert "error" in await Client(http, process.url, STAGING).ask(hello())
+    assert "upstream does not work" not in process.output

@@ -79,3 +79,13 @@ async def test_a_vendor_is_not_shown_the_certificate(serve, http, tmp_path):
         assert [bool(peer.request.get_extra_info("peercert")) for peer in server.peers] == [True, False]
     finally:
         await server.stop()
+
+
+async def test_a_url_that_replaces_the_files_does_not_get_its_key(old, vendor, tmp_path):
+    file = tmp_path / "bridge.toml"
+    file.write_text(f'url = "{old.url}"\nupstream_header = "X-Key: hush"')
+    for command in [], ["check"], ["stdio"]:
+        words = [COMMAND, *command, vendor.url, "--config", file]
+        ended = await asyncio.to_thread(subprocess.run, words, input="", capture_output=True, text=True, timeout=30)
+        assert (ended.returncode, "upstream_header for another server" in ended.stderr) == (2, True)
+    assert vendor.peers == []

@@ -43,7 +43,7 @@ async def test_a_key_in_the_path_is_in_no_error_log_or_listing(fault, old, bridg
     told, shown = await told_to_clients(http, process.base), await shown_to_operators(http, process)
     assert "hush" not in told + shown
     assert f"{origin}/tenant/***/sse" in shown
-    assert fault == "echo" or "tenant" not in told
+    assert "tenant" not in told
 
 
 async def test_nor_when_the_server_works_and_then_refuses_a_call(old, bridge, http):
