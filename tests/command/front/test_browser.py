@@ -162,4 +162,6 @@ async def test_only_the_bridges_own_page_gets_in_at_its_port(old, bridge, page, 
     await page.goto(f"http://localhost:{process.port}/health")
     options = {"method": "POST", "headers": {"Content-Type": "application/json"}, "body": json.dumps(hello())}
     url = f"http://{asked}:{process.port}/mcp"
-    assert await page.evaluate("args => fetch(...args).then(r => r.ok && r.type, e => e.name)", [url, options]) == outcome
+    assert (
+        await page.evaluate("args => fetch(...args).then(r => r.ok && r.type, e => e.name)", [url, options]) == outcome
+    )

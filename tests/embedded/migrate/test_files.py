@@ -212,7 +212,10 @@ async def test_a_later_write_extends_the_upstream_and_undo_keeps_the_users_addit
     assert machine.bridge_file.read_text().split() == f"port = {machine.port}{added}".split()
 
 
-@pytest.mark.parametrize(("line", "reason"), [('token = "t"', "sets token"), ('host = "0.0.0.0"', "other machines"), ('allow_host = "a"', "other machines")])
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [('token = "t"', "sets token"), ('host = "0.0.0.0"', "other machines"), ('allow_host = "a"', "other machines")],
+)
 async def test_nothing_moves_to_a_bridge_that_would_refuse_or_expose_it(machine, line, reason):
     machine.put(machine.bridge_file, f"port = PORT\n{line}\n")
     machine.put(".claude.json", ENTRY)
