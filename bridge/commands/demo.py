@@ -154,9 +154,8 @@ async def demo(load: Callable[..., Settings]) -> None:
 
         def settings() -> Settings:
             given = load(user_file=False)
-            return replace(
-                given, url=url, command=(), store=given.store or "memory"
-            )  # its server has a new URL each time
+            # Its server has a new URL each time, and keeps nothing between calls.
+            return replace(given, url=url, command=(), store=given.store or "memory", stateless_upstream=True)
 
         await serve(settings, _curl)
     finally:

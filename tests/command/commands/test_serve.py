@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from tests.support.client import Client, hello, reason, tool, until
+from tests.support.client import Client, Modern, hello, reason, tool, until
 from tests.support.processes import COMMAND, ROOT, free_port, program, terminate_until_gone
 
 
@@ -53,6 +53,12 @@ async def test_the_demo_asks_a_question(bridge, http):
     reply = await client.post(tool("greet"))
     await client.answer(await reply.next(), {"action": "accept", "content": {"name": "world"}})
     assert (await reply.next())["result"]["content"][0]["text"] == "Hello, world!"
+
+
+@pytest.mark.parametrize("nameless", [False, True])
+async def test_the_demo_serves_the_first_call_of_a_client_without_a_session(bridge, http, nameless):
+    result = await Modern(http, bridge("demo").url, nameless=nameless).result("add", {"a": 1, "b": 2})
+    assert result["content"][0]["text"] == "3"
 
 
 async def test_it_starts_and_stays_up_while_the_upstream_is_down(old, spawn, http):
