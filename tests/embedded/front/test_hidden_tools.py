@@ -86,7 +86,7 @@ async def test_no_spelling_of_its_name_reaches_the_server(embed, old):
     assert [each["error"]["code"] for each in replies] == [-32602] * (len(odd) + 2)
     escaped = rb'{"jsonrpc":"2.0","id":1,"m\u0065thod":"tools\/call","params":{"n\u0061me":"\u0064rop_table"}}'
     assert (await client.ask(escaped))["error"]["code"] == -32602
-    assert (await client.post({"jsonrpc": "2.0", "method": "tools/call", "params": odd[0]})).status == 202
+    assert (await client.post({"jsonrpc": "2.0", "method": "tools/call", "params": odd[0]})).status == 400
     assert (await client.ask(b'{"jsonrpc":"2.0","id":1,"method":"tools/call","method":"ping"}'))["result"] == {}
     assert b"tools/call" not in old.peer.last_body
     assert "tools/call" not in old.peer.methods

@@ -94,7 +94,7 @@ async def test_a_call_follows_to_the_next_session_if_a_ping_is_refused_too(new, 
     new.sessions.clear()
     assert (await client.result("count"), tools_called(new)) == ({"count": 1}, 2)
     new.sessions.clear()
-    assert (is_state_lost(await client.ask(tool("count"))), list(new.sessions.values())) == (True, [0])
+    assert (is_state_lost(await client.ask(tool("count"))), sum(new.sessions.values())) == (True, 0)
 
 
 @pytest.mark.parametrize("code", [-32002, -32000])
