@@ -251,8 +251,10 @@ async def test_a_hundred_reloads_under_load_fail_no_call_and_leak_nothing(old, o
 
     async def reload_from(start, end):
         for number in range(start, end):
-            await (await Client(http, process.base + "/b/mcp", KEPT).initialize()).result("count")
+            passing = await Client(http, process.base + "/b/mcp", KEPT).initialize()
+            await passing.result("count")
             await process.reload(text(number + 1))
+            await passing.send("DELETE")  # else it goes on with each successor
         await until(lambda: process.output.count("upstream drained") == end and not other.open_peers)
         return system.memory_info().rss
 

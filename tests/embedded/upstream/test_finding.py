@@ -58,7 +58,7 @@ async def test_another_service_on_the_origin_gets_no_call(new, start):
     bridge.bridge.reload(bridge.settings)
     refuse_gets(new, 404, 404)
     new.peer.cut()
-    await until(lambda: not new.open_peers)
+    await until(lambda: not bridge.dialer.connected)
     text = (await client.ask(tool("count")))["error"]["message"]
     assert "calls itself 'billing', not 'scripted'" in text
     assert [(verb, method) for verb, path, method in new.requests if path == "/mcp"] == [

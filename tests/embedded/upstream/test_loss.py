@@ -6,7 +6,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from tests.support.client import notification, reason, request, tool
+from tests.support.client import notification, reason, request, tool, until
 
 pytestmark = pytest.mark.slow  # these wait for real sockets to close
 
@@ -104,8 +104,10 @@ async def test_an_answer_that_is_refused_becomes_an_error(old, client):
 
 
 async def test_while_the_upstream_is_away_a_session_gets_errors_and_no_bad_status(old, embed):
-    client = await (await embed(connect_timeout=0.2)).session()
+    bridge = await embed(connect_timeout=0.2)
+    client = await bridge.session()
     await old.stop()
+    await until(lambda: not bridge.dialer.connected)
     reply = await client.post(tool("count"))
     assert (reply.status, reason((await reply.all())[-1])) == (200, "upstream_unreachable")
     assert (await client.post(notification("x/note"))).status == 202

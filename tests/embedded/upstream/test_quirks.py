@@ -271,10 +271,11 @@ async def test_nothing_overtakes_initialized_but_an_answer(old, embed):
             await peer.send(id="p", method="ping")
             await old.next()
 
-    client = await (await embed()).session()
+    bridge = await embed()
+    client = await bridge.session()
     old.on_post = hold_initialized
     old.peer.cut()
-    await old.peer.closed.wait()
+    await until(lambda: not bridge.dialer.connected)
     await asyncio.gather(client.result("count"), client.post(notification("notifications/initialized")))
     assert old.peer.methods == ["initialize", None, "notifications/initialized", "tools/call"]
 

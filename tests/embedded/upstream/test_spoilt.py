@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.support.client import reason, request, tool
+from tests.support.client import reason, request, tool, until
 
 GOOD = '{"jsonrpc":"2.0","id":ID,"result":{"a":1}}'
 FULL = '{"code":-32603,"message":"disk is full"}'
@@ -99,7 +99,7 @@ async def test_a_429_is_heard_at_once_and_its_retry_after_is_kept(old, client):
     gets, old.on_get = [], limit
     await client.listen()
     old.peer.cut()
-    await old.peer.closed.wait()
+    await until(lambda: gets)
     for _ in range(2):
         reply = await client.post(tool("count"))
         data = (await reply.next())["error"]["data"]
