@@ -186,7 +186,7 @@ def create(files):
 
 
 def port_chosen_for(user):
-    return tomllib.loads((user.home / ".config/mcp-sse-bridge/bridge.toml").read_text())["port"]
+    return tomllib.loads((user.config / "mcp-sse-bridge/bridge.toml").read_text())["port"]
 
 
 def sessions(bridge):

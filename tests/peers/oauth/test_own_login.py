@@ -80,7 +80,7 @@ def test_check_tries_a_machines_login(real_issuer, users_server):
         False,
     )
     status, said = run("check", url, "--upstream-login")
-    assert (status, f"Run `mcp-sse-bridge login {url}`." in said) == (1, True)
+    assert (status, "Run `mcp-sse-bridge login` with its URL" in said, url in said) == (1, True, True)
 
 
 async def test_one_login_in_a_browser_serves_three_processes(real_issuer, users_server, bridge, spawn, http, home):
