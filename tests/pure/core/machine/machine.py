@@ -139,7 +139,8 @@ class Machine:
 
     def check_deadline(self, sent):
         reading = sent.response.open and not sent.response.stalled
-        if self.server.queues and not sent.posted and self.world.clock.now < self.queues_until:
+        unsent = not sent.posted or (sent.call and sent.call.state is CallState.WAITING)
+        if self.server.queues and unsent and self.world.clock.now < self.queues_until:
             return  # it may be waiting for its turn, which has no deadline of its own
         if sent.call.state is not CallState.ENDED if sent.call else reading:
             # Each question may stop the clock for --input-timeout. Without a session, a call may first queue.

@@ -85,7 +85,7 @@ class Server:
     def check_call(self, peer, sent):
         assert peer.client in sent.client.names, "a call went to another client's connection"
         assert peer.connection.state >= ConnectionState.READY, "a call went out before the handshake had ended"
-        if not sent.posted and (self.queues or not sent.call):
+        if self.queues or not (sent.posted or sent.call):
             sent.quiet_since = self.world.clock.now  # until now it may have been queued
         sent.posted = True
 
@@ -186,6 +186,8 @@ class Server:
             if verdict is Verdict.DROP:
                 peer.inbox.received_unusable(b"%d" % messages.pop(0)["id"], False, Failure("reply_too_large", ""))
             for message in messages:
+                if message.get("method") == "notifications/progress":  # only now does the bridge hear of it
+                    self.sent[message["params"]["nonce"]].quiet_since = self.world.clock.now
                 peer.emit(**message)
         self.world.settle()
 
