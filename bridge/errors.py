@@ -162,6 +162,10 @@ def shutting_down(what: str = "the bridge is shutting down") -> Failure:
     return Failure("shutting_down", f"{what} and takes no new work. Try again shortly.")
 
 
+def upstream_retired() -> Failure:
+    return shutting_down("the upstream has been removed or replaced")
+
+
 def cut_short(what: str) -> Failure:
     text = f"{what} before the call ended (--drain-timeout). {STATE_GONE}"
     return Failure("shutting_down", text, http_status=502)  # a 503 would invite a second run

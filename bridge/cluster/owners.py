@@ -11,7 +11,7 @@ from bridge.cluster.store import Owned, Peer, Store, unavailable
 from bridge.core.base.caller import Caller
 from bridge.core.clients.record import Record, binding_of, first_record, key_of
 from bridge.core.status.clients import CLIENT_ID, STORED
-from bridge.errors import Failure, shutting_down
+from bridge.errors import Failure, shutting_down, upstream_retired
 from bridge.exchange import Exchange
 from bridge.wire.stateless import Profile
 
@@ -136,7 +136,7 @@ class Search(Generic[Response]):
 
     def _restore(self, client_id: str, record: Record, use_key: str, *, new: bool) -> Owned:
         if self._exchange.mount.retired:  # while the store was asked. Its successor will find the record
-            raise shutting_down("the upstream has been removed or replaced")
+            raise upstream_retired()
         with self._driver:
             return self._clients.restore(client_id, self._exchange.caller, record, use_key, new=new)
 

@@ -94,7 +94,7 @@ class Guard:
             raise Failure("origin_refused", "a page on another origin may not load this without CORS.")
 
     async def check_user(self, request: web.Request) -> None:
-        whose = Whose.UNKNOWN if self._own_headers.of(request.headers)[1] else await self._users.of(request)
+        whose = Whose.UNKNOWN if self._own_headers.through_proxy(request.headers) else await self._users.of(request)
         if whose is not Whose.OURS:
             why = "this request is another's" if whose is Whose.ANOTHERS else "it cannot tell whose this request is"
             text = f"the bridge lends its credentials or its command only to the user who runs it, and {why}"
@@ -145,11 +145,7 @@ class Guard:
         if guarded or not self._is_local(request) or not (any_user or await self._users.of(request) is Whose.OURS):
             _refuse(request, "the admin token (--admin-token)", adminTokenSet=bool(token))
         credentials = NO_CREDENTIALS if self._settings.command else self._credentials(request)
-        return Caller(
-            Principal((), credentials.headers, credentials.query),
-            Credentials(credentials.headers, credentials.query),
-            local=True,
-        )
+        return Caller(Principal((), credentials.headers, credentials.query), credentials.untraced(), local=True)
 
     def _allows(self, origin: str, request: web.Request) -> bool:
         normal = _origin(origin)
@@ -165,7 +161,7 @@ class Guard:
         return is_loopback(host_in(asked)) and URL(normal).with_host("localhost") == URL(asked).with_host("localhost")
 
     def _is_local(self, request: web.Request) -> bool:
-        return self._may_be_local and not self._own_headers.of(request.headers)[1]
+        return self._may_be_local and not self._own_headers.through_proxy(request.headers)
 
     def _credentials(self, request: web.Request, claimed: Headers = (), own: Headers = ()) -> Credentials:
         headers = request.headers

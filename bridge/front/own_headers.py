@@ -27,9 +27,12 @@ class OwnHeaders:
         # A client sends the same names each time.
         self._sorted: dict[tuple[str, ...], tuple[tuple[str, ...], bool]] = {}
 
+    def through_proxy(self, headers: CIMultiDictProxy[str]) -> bool:
+        return self._names_in(headers)[1]
+
     def of(self, headers: CIMultiDictProxy[str]) -> tuple[Headers, bool]:
         """Also says whether the request came through a proxy."""
-        names, proxied = self._sorted.get(sent := tuple(headers)) or self._sort(sent)
+        names, proxied = self._names_in(headers)
         if not names:
             return (), proxied
         of_this_hop = {name.strip().lower() for name in ",".join(headers.getall("Connection", ())).split(",")}
@@ -39,7 +42,11 @@ class OwnHeaders:
         # Node adds a wildcard for the language by itself.
         return tuple(pair for pair in pairs if (pair[0].lower(), pair[1]) != ("accept-language", "*")), proxied
 
-    def _sort(self, names: tuple[str, ...]) -> tuple[tuple[str, ...], bool]:
+    def _names_in(self, headers: CIMultiDictProxy[str]) -> tuple[tuple[str, ...], bool]:
+        """Those that may be the client's own, and whether any is a proxy's."""
+        names = tuple(headers)
+        if known := self._sorted.get(names):
+            return known
         spelled = {name.lower(): name for name in names}
         own = (spelled[name] for name in spelled if not (name in self._taken or _NOT_ITS_OWN.fullmatch(name)))
         found = tuple(own), any(map(_THROUGH_PROXY.fullmatch, spelled))

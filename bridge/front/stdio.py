@@ -144,9 +144,13 @@ class Stdio:
 
     def _join(self, exchange: Exchange, profile: stateless.Profile) -> None:
         """All its requests are one client's, so they have one conversation."""
-        record = first_record(self._mount.upstream, self._stateless_id, self._caller, STDIO, profile)
-        with self._driver:
-            exchange.join(self._mount.clients.restore(self._stateless_id, self._caller, record, new=True))
+        clients = self._mount.clients
+        client = clients.by_id.get(self._stateless_id)
+        if client is None:
+            record = first_record(self._mount.upstream, self._stateless_id, self._caller, STDIO, profile)
+            with self._driver:
+                client = clients.restore(self._stateless_id, self._caller, record, new=True)
+        exchange.join(client)
 
     def _end_stateless(self) -> None:
         """A client has tried `server/discover`, and fallen back."""

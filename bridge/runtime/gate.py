@@ -13,12 +13,10 @@ from bridge.cluster.owners import Search, check_owner, unknown_session
 from bridge.core.base.caller import Caller
 from bridge.core.clients.client import Client
 from bridge.core.status.clients import OLD_TRANSPORT, STREAMABLE
-from bridge.errors import Failure, shutting_down
+from bridge.errors import Failure, shutting_down, upstream_retired
 from bridge.http_exchange import HttpExchange
 from bridge.runtime.bridge import Bridge
 from bridge.wire.stateless import Profile
-
-_RETIRED = "the upstream has been removed or replaced"
 
 Serve = Callable[[HttpExchange], Awaitable[web.StreamResponse]]
 
@@ -54,7 +52,7 @@ class Gate:
             if mount.prefix == exchange.mount.prefix and mount.holds(claim.client_id, claim.parked):
                 exchange.move_to(mount)
         if exchange.mount.retired and not exchange.mount.holds(claim.client_id, claim.parked):
-            raise unknown_session() if claim.client_id and not claim.opens else shutting_down(_RETIRED)
+            raise unknown_session() if claim.client_id and not claim.opens else upstream_retired()
         client = exchange.mount.clients.by_id.get(claim.client_id)
         maybe_elsewhere = claim.parked or (claim.client_id and not (client and self._store.holds_lease))
         if maybe_elsewhere or self._process.draining:
@@ -81,7 +79,7 @@ class Gate:
         leaving = exchange.mount.retired or (self._process.draining and not (self._store.shared and client.movable))
         # An answer gets in, with whatever shares its batch, because a call may need it to end.
         if leaving and exchange.requests and len(exchange.requests) == len(exchange.messages) and not claim.parked:
-            raise shutting_down(_RETIRED) if exchange.mount.retired else shutting_down()
+            raise upstream_retired() if exchange.mount.retired else shutting_down()
         return None
 
     async def _search(self, exchange: HttpExchange, claim: Claim) -> Client[Any] | web.StreamResponse | None:

@@ -308,6 +308,7 @@ class Call(Plain):
         if self._as_task and isinstance(outcome, Message) and (task_id := outgoing.task_begun_by(outcome)):
             self._as_task = False
             self.task_id = task_id
+            self.server_state = None  # from now on it only fetches a result
             self._wait_again()
         else:
             self.end(outcome)

@@ -221,7 +221,7 @@ class Conversation:
             self._offer(call, liveness)
 
     def _refuses(self, call: Call) -> bool:
-        state = None if call.task_id else call.server_state
+        state = call.server_state
         if lost := bool(state and state.refuses_at_once(self.line.connection)):
             call.end(state_lost())
         return lost
@@ -253,7 +253,7 @@ class Conversation:
         elif method not in revisions.ORDINARY and (outcome := self._own_answer(call)):
             call.end(outcome)
         elif not self.upstream.settings.max_parallel or self._takes_turn(call):
-            state = None if call.task_id else call.server_state  # a call with a task only fetches its result
+            state = call.server_state
             admission = state.admit(liveness.connection, call.came_at, self.send_waiting) if state else SEND
             if admission is SEND:
                 call.send(liveness, self._dialer.process.new_id())

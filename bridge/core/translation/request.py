@@ -79,7 +79,6 @@ class Request:
 
     def _new_call(self, message: Message, credentials: Credentials) -> Call:
         profile = self.profile
-        transport = self._transport
         call = Call(
             self._upstream,
             self._dialer.status,
@@ -90,7 +89,7 @@ class Request:
             RESPONSE,
             bool(profile),
         )
-        client = (profile.name, transport, revisions.STATELESS) if profile else ("", transport, "")
+        client = (profile.name, self._transport, revisions.STATELESS) if profile else ("", self._transport, "")
         call.introduce(client, self.caller, self._client_name, self.caller.logged)
         return call
 
