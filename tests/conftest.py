@@ -97,11 +97,14 @@ async def http():
         yield session
 
 
-@pytest.fixture
-async def old():
+async def scripted():
     server = await Scripted().start()
     yield server
     await server.stop()
+
+
+old = pytest.fixture(scripted, name="old")
+other = pytest.fixture(scripted, name="other")  # a second old server
 
 
 @pytest.fixture

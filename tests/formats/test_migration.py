@@ -12,7 +12,6 @@ from tests.formats import samples
 from tests.formats.samples import CLIENTS, OWN_SETTINGS, SERVER_URL, STATE, USER_FILE, each_frozen, put, read
 from tests.support.client import Client
 from tests.support.processes import COMMAND, free_port
-from tests.support.scripted import Scripted
 from tests.support.streamable import Streamable
 
 pytestmark = pytest.mark.command
@@ -23,13 +22,6 @@ async def old():
     """It speaks only SSE, until it is given a `path`."""
     server = await Streamable().start()
     server.path = None
-    yield server
-    await server.stop()
-
-
-@pytest.fixture
-async def another():
-    server = await Scripted().start()
     yield server
     await server.stop()
 
@@ -105,25 +97,25 @@ async def test_undo_keeps_a_table_that_was_edited_since(migrated, home):
     assert tomllib.loads(read(home / USER_FILE))["upstreams"]["docs"] == tomllib.loads(edited)["upstreams"]["docs"]
 
 
-async def test_a_name_that_the_release_gave_goes_to_no_other_server(migrated, another, home):
+async def test_a_name_that_the_release_gave_goes_to_no_other_server(migrated, other, home):
     await migrate("--undo")
-    added = put(home / "project/.cursor/mcp.json", f'{{"mcpServers": {{"docs": {{"url": "{another.url}"}}}}}}')
+    added = put(home / "project/.cursor/mcp.json", f'{{"mcpServers": {{"docs": {{"url": "{other.url}"}}}}}}')
     await migrate(added, "--write")
     assert "/docs-2/mcp" in read(added)
 
 
-async def test_write_adds_to_the_journal_and_to_the_bridges_file(migrated, old, another, home, spawn, http):
+async def test_write_adds_to_the_journal_and_to_the_bridges_file(migrated, old, other, home, spawn, http):
     def tables():
         return tomllib.loads(read(home / USER_FILE))["upstreams"]
 
     entries = '{"mcpServers": {"later": { "url":"NEW" }, "same": {"url": "OLD", "headers": {"X-Later": "1"}}}}'
-    added = put(home / "project/.cursor/mcp.json", samples.replaced(entries, {"NEW": another.url, "OLD": old.url}))
+    added = put(home / "project/.cursor/mcp.json", samples.replaced(entries, {"NEW": other.url, "OLD": old.url}))
     before, expected = {**migrated.before, added: migrated.files()[added]}, tables()
     expected["docs"]["forward_header"].append("X-Later")
 
     assert "Moved 2 entries" in await migrate("--write")
     changed = {path for path, now in migrated.files().items() if now != migrated.after.get(path)}
-    assert (changed, tables()) == ({added, home / USER_FILE}, {**expected, "later": {"url": another.url}})
+    assert (changed, tables()) == ({added, home / USER_FILE}, {**expected, "later": {"url": other.url}})
     await assert_serves(spawn, http, migrated)
 
     await migrate("--undo")

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 import ssl
 from unittest.mock import AsyncMock
 
@@ -16,39 +15,11 @@ from bridge.commands import reload
 from bridge.runtime.bridge import Bridge
 from bridge.tasks import Tasks
 from tests.support.client import Client, Modern, hello, open_old, reason, request, retry, tool, until
-from tests.support.scripted import Scripted
+from tests.support.reloading import serve
+
+__all__ = ["serve"]
 
 KEPT, REVOKED = ({"Authorization": f"Bearer {token}"} for token in ("kept", "revoked"))
-
-
-@pytest.fixture
-def serve(bridge, tmp_path):
-    """serve(text) runs the bridge on that file. `await process.reload(text)` returns what it logged."""
-    file = tmp_path / "bridge.toml"
-
-    def serve(text):
-        file.write_text(text)
-        process = bridge("--config", file)
-
-        async def reload(text=None):
-            if text is not None:
-                file.write_text(text)
-            before = len(process.output)
-            process.signal(signal.SIGHUP)
-            await until(lambda: "] reload" in process.output[before:])
-            return process.output[before:]
-
-        process.reload = reload
-        return process
-
-    return serve
-
-
-@pytest.fixture
-async def other():
-    server = await Scripted().start()
-    yield server
-    await server.stop()
 
 
 async def test_sessions_connections_and_calls_outlive_a_change_of_everything_else(old, serve, http):

@@ -24,29 +24,29 @@ def notices(output):
     return [line for line in output.splitlines() if "only for the upstream at the top level" in line]
 
 
-async def test_a_vendor_does_not_get_the_key_and_the_start_says_so(old, vendor, serve, http, tmp_path):
+async def test_a_vendor_does_not_get_the_key_and_the_start_says_so(old, other, serve, http, tmp_path):
     """Earlier releases passed it on, so a file of theirs may count on that."""
-    text = f'url = "{old.url}"\nupstream_header = "X-Key: hush"\n[upstreams.vendor]\nurl = "{vendor.url}"\n'
+    text = f'url = "{old.url}"\nupstream_header = "X-Key: hush"\n[upstreams.vendor]\nurl = "{other.url}"\n'
     process = serve(text)
     for path in "/mcp", "/vendor/mcp":
         await Client(http, process.base + path).initialize()
     for words in ["check"], ["stdio", "vendor"]:
-        before, words = len(vendor.posts), [COMMAND, *words, "--config", tmp_path / "bridge.toml"]
+        before, words = len(other.posts), [COMMAND, *words, "--config", tmp_path / "bridge.toml"]
         await asyncio.to_thread(subprocess.run, words, input=json.dumps(hello()) + "\n", text=True, timeout=30)
-        assert len(vendor.posts) > before
-    assert (keys_at(old), keys_at(vendor)) == ({"hush"}, {None})
+        assert len(other.posts) > before
+    assert (keys_at(old), keys_at(other)) == ({"hush"}, {None})
     [notice] = notices(process.output)
     assert ("vendor" in notice, "upstream_header" in notice, "hush" in notice) == (True, True, False)
 
     assert notices(await process.reload(text + 'upstream_header = "X-Key: its own"')) == []
     await Client(http, process.base + "/vendor/mcp").initialize()
-    assert keys_at(vendor) == {None, "its own"}
+    assert keys_at(other) == {None, "its own"}
 
 
-async def test_with_no_upstream_at_the_top_level_the_key_is_for_every_table(vendor, serve, http):
-    process = serve(f'upstream_header = "X-Key: for all"\n[upstreams.vendor]\nurl = "{vendor.url}"')
+async def test_with_no_upstream_at_the_top_level_the_key_is_for_every_table(other, serve, http):
+    process = serve(f'upstream_header = "X-Key: for all"\n[upstreams.vendor]\nurl = "{other.url}"')
     await Client(http, process.base + "/vendor/mcp").initialize()
-    assert (keys_at(vendor), notices(process.output)) == ({"for all"}, [])
+    assert (keys_at(other), notices(process.output)) == ({"for all"}, [])
 
 
 async def test_a_table_has_neither_the_environment_nor_the_open_door_of_another_command(serve, http):
@@ -81,11 +81,11 @@ async def test_a_vendor_is_not_shown_the_certificate(serve, http, tmp_path):
         await server.stop()
 
 
-async def test_a_url_that_replaces_the_files_does_not_get_its_key(old, vendor, tmp_path):
+async def test_a_url_that_replaces_the_files_does_not_get_its_key(old, other, tmp_path):
     file = tmp_path / "bridge.toml"
     file.write_text(f'url = "{old.url}"\nupstream_header = "X-Key: hush"')
     for command in [], ["check"], ["stdio"]:
-        words = [COMMAND, *command, vendor.url, "--config", file]
+        words = [COMMAND, *command, other.url, "--config", file]
         ended = await asyncio.to_thread(subprocess.run, words, input="", capture_output=True, text=True, timeout=30)
         assert (ended.returncode, "upstream_header for another server" in ended.stderr) == (2, True)
-    assert vendor.peers == []
+    assert other.peers == []

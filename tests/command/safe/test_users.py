@@ -161,7 +161,7 @@ async def test_another_user_reads_the_metrics_but_not_the_owners_errors(flags, o
 @pytest.mark.parametrize(
     "guard", ['token = "t"', 'jwt_issuer = "ISSUER"\njwt_audience = "api"'], ids=["token", "logins"]
 )
-async def test_once_any_upstream_is_guarded_a_bare_proxy_opens_no_listing(guard, old, vendor, serve, nginx, http):
+async def test_once_any_upstream_is_guarded_a_bare_proxy_opens_no_listing(guard, old, other, serve, nginx, http):
     """This nginx runs as the bridge's own user, and adds no header."""
 
     async def statuses(paths, **options):
@@ -171,7 +171,7 @@ async def test_once_any_upstream_is_guarded_a_bare_proxy_opens_no_listing(guard,
     process = serve(text)
     proxy = nginx(process)
     assert await statuses(["/sessions", "/metrics"]) == [200, 200]
-    assert "reloaded" in await process.reload(text + guard.replace("ISSUER", vendor.base))
+    assert "reloaded" in await process.reload(text + guard.replace("ISSUER", other.base))
     for headers in {}, {"Authorization": "Bearer t"}:
         assert await statuses(["/sessions", "/metrics", "/open/tools", "/closed/tools"], headers=headers) == [401] * 4
     assert await statuses(["/sessions", "/metrics", "/health"], headers={"Authorization": "Bearer admin"}) == [200] * 3
